@@ -1,4 +1,6 @@
 #include <c10/core/AutogradState.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include "barrier.hpp"
@@ -7,19 +9,22 @@
 namespace flodl {
 namespace {
 
-// Handing the pass to a device thread costs more than a small model's kernels do, and callbacks
-// could not hold tensors.
-class BackwardOnThisThread {
+// The settings under which every backward pass runs.
+class PassScope {
  public:
-  BackwardOnThisThread() : before_(state().get_multithreading_enabled()) {
+  // Handing the pass to a device thread costs more than a small model's kernels do, and closures
+  // could not hold tensors.
+  PassScope() : threaded_(state().get_multithreading_enabled()) {
     state().set_multithreading_enabled(false);
   }
-  ~BackwardOnThisThread() { state().set_multithreading_enabled(before_); }
+  ~PassScope() { state().set_multithreading_enabled(threaded_); }
 
  private:
   static c10::AutogradState& state() { return c10::AutogradState::get_tls_state(); }
 
-  bool before_;
+  bool threaded_;
+  // Each backward operator already has the dtypes of its forward one.
+  c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
 };
 
 }  // namespace
@@ -50,9 +55,25 @@ flodl_error* flodl_note_write(flodl_tensor* tensor) {
   return flodl::guarded([&] { flodl::impl(tensor)->bump_version(); });
 }
 
-flodl_error* flodl_backward(flodl_tensor* tensor, flodl_tensor* gradient) {
+flodl_error* flodl_retain_grad(flodl_tensor* tensor) {
+  return flodl::guarded([&] { flodl::share(tensor).retain_grad(); });
+}
+
+flodl_error* flodl_backward(const flodl_pass* pass) {
   return flodl::guarded([&] {
-    const flodl::BackwardOnThisThread here;
-    flodl::share(tensor).backward(flodl::share(gradient));
+    const flodl::PassScope scope;
+    torch::autograd::backward({flodl::share(pass->root)}, {flodl::share(pass->gradient)},
+                              pass->retain_graph, pass->create_graph);
+  });
+}
+
+flodl_error* flodl_differentiate(const flodl_pass* pass, flodl_tensor* const* inputs, size_t count,
+                                 flodl_tensor** out) {
+  return flodl::guarded([&] {
+    const flodl::PassScope scope;
+    flodl::give(torch::autograd::grad({flodl::share(pass->root)}, flodl::share({inputs, count}),
+                                      {flodl::share(pass->gradient)}, pass->retain_graph,
+                                      pass->create_graph, /*allow_unused=*/true),
+                out);
   });
 }

@@ -91,7 +91,8 @@ typedef struct flodl_op {
 
 typedef void (*flodl_receiver)(void* context, const flodl_value* results, size_t count);
 
-// Sets up the operators and the host's allocator. Call it once, before anything uses libtorch.
+// Sets up the operators, the host's allocator and the autograd engine. Call it once, before
+// anything uses libtorch.
 flodl_error* flodl_init(void);
 flodl_error* flodl_op_find(const char* name, size_t length, const flodl_op** out);
 // Arguments left off the end take their defaults. `receive` is lent the results.
@@ -121,7 +122,8 @@ typedef struct flodl_tensor_info {
   void* storage_data;
   int32_t dtype;  // c10::ScalarType
   int32_t device;
-  uint32_t version;  // counts writes in place
+  uint32_t version;       // counts writes in place
+  uint32_t hook_changes;  // counts gradient hooks added and removed
   bool requires_grad;
   bool is_contiguous;
   bool is_dense;  // no gaps and no overlap, in any order of axes
@@ -163,23 +165,90 @@ flodl_error* flodl_forget_grad_stream(flodl_tensor* tensor);
 // Counts a write that libtorch did not see, so that a backward pass which needs the old values
 // fails.
 flodl_error* flodl_note_write(flodl_tensor* tensor);
-flodl_error* flodl_backward(flodl_tensor* tensor, flodl_tensor* gradient);  // which may be null
+flodl_error* flodl_retain_grad(flodl_tensor* tensor);
+
+typedef struct flodl_pass {
+  flodl_tensor* root;
+  flodl_tensor* gradient;  // may be null
+  bool retain_graph;
+  bool create_graph;
+} flodl_pass;
+
+flodl_error* flodl_backward(const flodl_pass* pass);
+// Accumulates nothing. `out` gets the gradient of each input, or null if it is unused.
+flodl_error* flodl_differentiate(const flodl_pass* pass, flodl_tensor* const* inputs, size_t count,
+                                 flodl_tensor** out);
+
+// ---- closure.cpp: the caller's code, inside the backward pass.
+
+// It is lent `given`, and may put tensors that it gives away in `results`, which are null at first.
+// Returning false makes the pass fail.
+typedef bool (*flodl_closure_call)(void* context, flodl_tensor* const* given, size_t count,
+                                   flodl_tensor** results, size_t result_count);
+typedef void (*flodl_closure_drop)(void* context);
+
+// A function that is given one owns it, even if it fails.
+typedef struct flodl_closure {
+  void* context;
+  flodl_closure_call call;
+  flodl_closure_drop drop;
+} flodl_closure;
+
+// The hook is given the gradient, and has one result: another gradient, or null.
+flodl_error* flodl_add_hook(flodl_tensor* tensor, const flodl_closure* hook, uint32_t* id);
+flodl_error* flodl_remove_hook(flodl_tensor* tensor, uint32_t id);
+
+typedef struct flodl_tensors {
+  flodl_tensor* const* items;
+  size_t count;
+} flodl_tensors;
+
+// Gives in `out` the outputs with a history. `backward` is given their gradients and then the saved
+// tensors, and has a result for each input.
+flodl_error* flodl_record_function(flodl_tensors inputs, flodl_tensors outputs, flodl_tensors saved,
+                                   const flodl_closure* backward, flodl_tensor** out);
+
+// Is lent a tensor that is being saved for the backward pass, and makes a closure whose one result
+// stands in for it then. Returning false makes the operator fail.
+typedef bool (*flodl_packer)(flodl_tensor* tensor, flodl_closure* out);
+
+// For this thread; null for none.
+void flodl_set_packer(flodl_packer packer);
 
 // ---- switch.cpp
 
 enum {
-  FLODL_SWITCH_GRAD = 0,  // per thread; the others are per process
-  FLODL_SWITCH_DETERMINISTIC = 1,
-  FLODL_SWITCH_CUDNN_BENCHMARK = 2,
+  // Per thread:
+  FLODL_SWITCH_GRAD = 0,
+  FLODL_SWITCH_INFERENCE = 1,  // it sets the one above to the opposite
+  FLODL_SWITCH_AUTOCAST = 2,
+  FLODL_SWITCH_AUTOCAST_F16 = 3,  // or else bf16
+  // Per process:
+  FLODL_SWITCH_DETERMINISTIC = 4,
+  FLODL_SWITCH_CUDNN_BENCHMARK = 5,
+  FLODL_SWITCH_MATMUL_TF32 = 6,
+  FLODL_SWITCH_CUDNN_TF32 = 7,
+  FLODL_SWITCH_COUNT = 8,
 };
 
-uint32_t flodl_switches(void);  // bit i is switch i
+bool flodl_switch(int32_t which);
 flodl_error* flodl_set_switch(int32_t which, bool on);
+
+// ---- threads.cpp
+
+int32_t flodl_threads(void);
+flodl_error* flodl_set_threads(int32_t count);
+// Operators that this thread calls will use no other.
+void flodl_work_alone(void);
 
 // ---- generator.cpp
 
 flodl_error* flodl_manual_seed(uint64_t seed);
 flodl_error* flodl_generator_new(int32_t device, uint64_t seed, flodl_generator** out);
+flodl_error* flodl_generator_default(int32_t device, flodl_generator** out);
+// The state is a tensor of bytes on the CPU.
+flodl_error* flodl_generator_state(flodl_generator* generator, flodl_tensor** out);
+flodl_error* flodl_generator_set_state(flodl_generator* generator, flodl_tensor* state);
 void flodl_generator_retain(flodl_generator* generator);
 void flodl_generator_release(flodl_generator* generator);
 

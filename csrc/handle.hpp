@@ -27,13 +27,27 @@ inline at::Tensor share(flodl_tensor* handle) {
   return handle ? at::Tensor(Pointer::reclaim_copy(impl(handle))) : at::Tensor();
 }
 
+inline std::vector<at::Tensor> share(flodl_tensors handles) {
+  std::vector<at::Tensor> tensors;
+  for (size_t i = 0; i < handles.count; ++i) tensors.push_back(share(handles.items[i]));
+  return tensors;
+}
+
 inline at::Generator share(flodl_generator* handle) {
   return at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(impl(handle)));
+}
+
+inline flodl_tensor* lend(const at::Tensor& tensor) {
+  return tensor.defined() ? reinterpret_cast<flodl_tensor*>(tensor.unsafeGetTensorImpl()) : nullptr;
 }
 
 inline flodl_tensor* give(at::Tensor tensor) {
   if (!tensor.defined()) return nullptr;
   return reinterpret_cast<flodl_tensor*>(tensor.unsafeReleaseTensorImpl());
+}
+
+inline void give(std::vector<at::Tensor> tensors, flodl_tensor** out) {
+  for (at::Tensor& tensor : tensors) *out++ = give(std::move(tensor));
 }
 
 inline c10::Device to_device(int64_t device) {

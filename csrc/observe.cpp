@@ -19,10 +19,18 @@ thread_local flodl_observer observer = nullptr;
 
 class Interceptor final : public c10::OperatorKernel {
  public:
-  explicit Interceptor(const Operator& op) : op_(op) {}
+  explicit Interceptor(const Operator& op)
+      : op_(op),
+        composite_(op.handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) {
+  }
 
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
+    // In inference mode, an operator that is made of others gets here whole. Its parts are shown,
+    // as they are otherwise.
+    if (composite_ && !handle.hasKernelForDispatchKey(backend(keys))) {
+      return handle.redispatchBoxed(keys & kBelowHook, stack);
+    }
     // Operators that this one calls are its own business.
     const c10::impl::ExcludeDispatchKeyGuard unobserved(kHook);
     show(false, torch::jit::last(*stack, handle.schema().arguments().size()));
@@ -31,6 +39,10 @@ class Interceptor final : public c10::OperatorKernel {
   }
 
  private:
+  static c10::DispatchKey backend(c10::DispatchKeySet keys) {
+    return keys.has(c10::DispatchKey::CUDA) ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
+  }
+
   void show(bool finished, c10::ArrayRef<c10::IValue> values) const {
     // libtorch's worker threads inherit the key, but not the observer.
     if (!observer) return;
@@ -39,6 +51,7 @@ class Interceptor final : public c10::OperatorKernel {
   }
 
   const Operator& op_;
+  const bool composite_;
 };
 
 }  // namespace

@@ -2,10 +2,13 @@
 
 #include "op.hpp"
 
+#include <c10/core/InferenceMode.h>
+
 #include <string_view>
 #include <unordered_map>
 
 #include "barrier.hpp"
+#include "closure.hpp"
 #include "host_allocator.hpp"
 #include "value.hpp"
 
@@ -61,6 +64,13 @@ torch::jit::Stack bind(const c10::FunctionSchema& schema, c10::ArrayRef<flodl_va
   return stack;
 }
 
+// libtorch refuses this too, but only after it has written.
+void check_writable(const flodl_op& op, const torch::jit::Stack& stack) {
+  const bool in_place = (op.writes & 1) && stack[0].isTensor() && stack[0].toTensor().defined();
+  TORCH_CHECK(!in_place || !stack[0].toTensor().is_inference() || c10::InferenceMode::is_enabled(),
+              "an inference tensor cannot be changed outside inference mode; change a copy");
+}
+
 }  // namespace
 
 Operator::Operator(const c10::OperatorHandle& handle) : flodl_op{}, handle(handle) {
@@ -73,7 +83,8 @@ Operator::Operator(const c10::OperatorHandle& handle) : flodl_op{}, handle(handl
     const c10::AliasInfo* alias = argument.alias_info();
     const uint64_t bit = uint64_t{1} << i;
     if (alias ? !alias->isWrite() : ignores_elements(schema.name())) untouched |= bit;
-    // Fused optimizers write to gradients only when they are given a scale to divide by.
+    // Fused optimizers write to gradients only when they are given a scale to divide by, and
+    // flodl gives none.
     const bool only_read = schema.name().starts_with("aten::_fused_") && argument.name() == "grads";
     if (alias && alias->isWrite() && !only_read) writes |= bit;
     if (keeps_statistics(schema.name()) && argument.name().starts_with("running_")) {
@@ -94,6 +105,7 @@ Operator::Operator(const c10::OperatorHandle& handle) : flodl_op{}, handle(handl
 flodl_error* flodl_init(void) {
   return flodl::guarded([] {
     flodl::install_host_allocator();
+    flodl::install_engine();
     auto& dispatcher = c10::Dispatcher::singleton();
     for (const auto& name : dispatcher.getAllOpNames()) {
       const auto handle = dispatcher.findSchema(name);
@@ -119,6 +131,7 @@ flodl_error* flodl_op_call(const flodl_op* op, const flodl_value* args, size_t c
   return flodl::guarded([&] {
     const auto& handle = static_cast<const flodl::Operator*>(op)->handle;
     auto stack = flodl::bind(handle.schema(), {args, count});
+    flodl::check_writable(*op, stack);
     handle.callBoxed(stack);
     for (const auto& result : stack) flodl::check_representable(result);
     const flodl::Lent results(stack);

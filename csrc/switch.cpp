@@ -1,15 +1,56 @@
 // The on-or-off settings that change what an operator does.
 
 #include <ATen/Context.h>
+#include <ATen/autocast_mode.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 
 #include "barrier.hpp"
 
-uint32_t flodl_switches(void) {
-  const at::Context& context = at::globalContext();
-  return uint32_t{c10::GradMode::is_enabled()} << FLODL_SWITCH_GRAD |
-         uint32_t{context.deterministicAlgorithms()} << FLODL_SWITCH_DETERMINISTIC |
-         uint32_t{context.benchmarkCuDNN()} << FLODL_SWITCH_CUDNN_BENCHMARK;
+namespace flodl {
+namespace {
+
+// libtorch has only a guard for this mode. One that is never destroyed is a setter.
+void set_inference(bool on) {
+  alignas(c10::InferenceMode) std::byte guard[sizeof(c10::InferenceMode)];
+  new (guard) c10::InferenceMode(on);
+}
+
+void set_autocast(bool on) {
+  // The cache of cast weights would serve them stale, and a graph cannot hold it.
+  at::autocast::set_autocast_cache_enabled(false);
+  for (const auto device : {c10::kCPU, c10::kCUDA}) at::autocast::set_autocast_enabled(device, on);
+}
+
+void set_autocast_dtype(c10::ScalarType dtype) {
+  for (const auto device : {c10::kCPU, c10::kCUDA}) at::autocast::set_autocast_dtype(device, dtype);
+}
+
+}  // namespace
+}  // namespace flodl
+
+bool flodl_switch(int32_t which) {
+  switch (which) {
+    case FLODL_SWITCH_GRAD:
+      return c10::GradMode::is_enabled();
+    case FLODL_SWITCH_INFERENCE:
+      return c10::InferenceMode::is_enabled();
+    case FLODL_SWITCH_AUTOCAST:
+      return at::autocast::is_autocast_enabled(c10::kCPU);
+    case FLODL_SWITCH_AUTOCAST_F16:
+      return at::autocast::get_autocast_dtype(c10::kCPU) == c10::kHalf;
+    case FLODL_SWITCH_DETERMINISTIC:
+      return at::globalContext().deterministicAlgorithms();
+    case FLODL_SWITCH_CUDNN_BENCHMARK:
+      return at::globalContext().benchmarkCuDNN();
+    // These two throw if libtorch's finer settings disagree with them, and none is ever used.
+    case FLODL_SWITCH_MATMUL_TF32:
+      return at::globalContext().allowTF32CuBLAS();
+    case FLODL_SWITCH_CUDNN_TF32:
+      return at::globalContext().allowTF32CuDNN();
+    default:
+      return false;
+  }
 }
 
 flodl_error* flodl_set_switch(int32_t which, bool on) {
@@ -18,11 +59,21 @@ flodl_error* flodl_set_switch(int32_t which, bool on) {
     switch (which) {
       case FLODL_SWITCH_GRAD:
         return c10::GradMode::set_enabled(on);
+      case FLODL_SWITCH_INFERENCE:
+        return flodl::set_inference(on);
+      case FLODL_SWITCH_AUTOCAST:
+        return flodl::set_autocast(on);
+      case FLODL_SWITCH_AUTOCAST_F16:
+        return flodl::set_autocast_dtype(on ? c10::kHalf : c10::kBFloat16);
       case FLODL_SWITCH_DETERMINISTIC:
         context.setDeterministicCuDNN(on);
         return context.setDeterministicAlgorithms(on, /*warn_only=*/false);
       case FLODL_SWITCH_CUDNN_BENCHMARK:
         return context.setBenchmarkCuDNN(on);
+      case FLODL_SWITCH_MATMUL_TF32:
+        return context.setAllowTF32CuBLAS(on);
+      case FLODL_SWITCH_CUDNN_TF32:
+        return context.setAllowTF32CuDNN(on);
       default:
         TORCH_CHECK_VALUE(false, "there is no switch ", which);
     }

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include "barrier.hpp"
 #include "handle.hpp"
@@ -27,6 +28,15 @@ bool is_plain_host_memory(const at::Tensor& tensor) {
          !tensor._is_zerotensor();
 }
 
+// A hook that is removed leaves an empty place in the list.
+uint32_t hook_changes(const at::Tensor& tensor) {
+  const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
+  if (!meta || !meta->cpp_hooks_list_) return 0;
+  uint32_t changes = 0;
+  for (const auto& hook : *meta->cpp_hooks_list_) changes += hook ? 1 : 2;
+  return changes;
+}
+
 }  // namespace
 }  // namespace flodl
 
@@ -47,6 +57,7 @@ void flodl_tensor_describe(flodl_tensor* handle, flodl_tensor_info* out) {
   out->dtype = static_cast<int32_t>(tensor.scalar_type());
   out->device = flodl::from_device(tensor.device());
   out->version = tensor.is_inference() ? 0 : tensor._version();
+  out->hook_changes = flodl::hook_changes(tensor);
   out->requires_grad = tensor.requires_grad();
   if (tensor.layout() != c10::kStrided || !tensor.has_storage()) return;
   c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs the cases of tests/api/parity/cases.rs in PyTorch, and writes the results beside them.
+"""Runs the cases of tests/api/parity in PyTorch, and writes the results beside them.
 
 Run it, with torch 2.11.0, after adding or changing a case.
 """
@@ -11,12 +11,16 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import scenarios
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn, optim
+from torch.optim import lr_scheduler, swa_utils
 
 FOLDER = Path(__file__).resolve().parent.parent / "tests/api/parity"
 CASE = re.compile(r'((\w+)(\.|::)(\w+)\((.*?)\))(?: => "(.*)")?;')
+OBJECT_CASE = re.compile(r'(.*) => "(.*)";')
+SECTION = re.compile(r"(Exact|UpToSign|Random|Coarse) ?(\w*) \{")
 RUST_TO_PYTHON = [
     (r"(?:sizes|axes|list)\(&(\[.*?\])\)", r"\1"),
     (r"Some\((\w+)\)", r"\1"),
@@ -77,7 +81,12 @@ def inputs() -> dict[str, Tensor]:
         "signs": torch.tensor([1.0, -1.0, -1.0]),
         "label": torch.tensor(1),
         "ignored": torch.full((4,), -100),
+        "starts": torch.tensor([0, 1, 1]),
+        "padded": torch.tensor([[0, 0, 1], [0, 1, 1]]).bool(),
+        "hidden": torch.arange(48).reshape(4, 3, 4) % 5 == 0,
     }
+    states = {"state": (2, 2, 3), "other_state": (2, 2, 3), "narrow_state": (2, 2, 2)}
+    leaves |= {name: distinct(*shape) for name, shape in states.items()}
     return {name: leaf.requires_grad_() for name, leaf in leaves.items()} | constants
 
 
@@ -97,21 +106,20 @@ def same_in_python(on: str, is_method: bool, op: str, arguments: str) -> str:
 
 def cases() -> Iterator[tuple[str, str, str]]:
     """Each case's kind, its Rust and its Python."""
-    kind = ""
-    for line in map(str.strip, (FOLDER / "cases.rs").read_text().splitlines()):
-        if line in ("Exact {", "UpToSign {", "Random {"):
-            kind = line.removesuffix(" {")
-        elif kind and (case := CASE.fullmatch(line)):
+    kind, scenario = "", ""
+    lines = "".join((FOLDER / name).read_text() for name in ("ops.rs", "objects.rs")).splitlines()
+    for line in map(str.strip, lines):
+        if section := SECTION.fullmatch(line):
+            kind, scenario = section.groups()
+        elif scenario and (case := OBJECT_CASE.fullmatch(line)):
+            yield kind, scenario + case[1], f"{scenario}({case[2]})"
+        elif kind and not scenario and (case := CASE.fullmatch(line)):
             rust, on, dot, op, arguments, python = case.groups()
             yield kind, rust, python or same_in_python(on, dot == ".", op, arguments)
 
 
-def as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.clone()) if tensor.is_complex() else tensor
-
-
 def encode(tensor: Tensor) -> dict[str, object]:
-    real = as_real(tensor)
+    real = scenarios.as_real(tensor)
     form = ".8g" if real.is_floating_point() else "d"
     return {
         "dtype": str(tensor.dtype).removeprefix("torch."),
@@ -123,18 +131,17 @@ def encode(tensor: Tensor) -> dict[str, object]:
 def run(kind: str, python: str) -> dict[str, object]:
     given = inputs()
     torch.manual_seed(0)
-    result = eval(python, {"torch": torch, "F": F, "Tensor": Tensor, **given})
+    names = {"torch": torch, "F": F, "nn": nn, "optim": optim, "lr": lr_scheduler}
+    weights = scenarios.parameters(given["m"], given["k"], given["square"])
+    others = {"swa_utils": swa_utils, "weights": weights}
+    result = eval(python, vars(scenarios) | names | others | given)
     result = given["buffer"] if result is None else result
     several = isinstance(result, tuple | list)
     outputs = [torch.as_tensor(output) for output in (result if several else [result])]
     if kind == "UpToSign":
         outputs = [output.abs() for output in outputs]
-    terms = []
-    for real in (as_real(output) for output in outputs if output.requires_grad):
-        weights = (torch.arange(real.numel()) * 7 % 11 - 4) / 4
-        terms.append((real * weights.reshape(real.shape)).sum().float())
-    if terms:
-        torch.stack(terms).sum().backward()
+    if (objective := scenarios.objective(outputs)) is not None:
+        objective.backward()
     leaves = ((name, leaf.grad) for name, leaf in given.items() if leaf.is_leaf)
     gradients = {name: encode(grad) for name, grad in leaves if grad is not None}
     return {"outputs": [encode(output) for output in outputs], "gradients": gradients}
@@ -148,7 +155,7 @@ def main() -> None:
     }
     results = {"".join(rust.split()): run(kind, python) for kind, rust, python in cases()}
     text = json.dumps({"inputs": described, "cases": results})
-    (FOLDER / "ops.json.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
+    (FOLDER / "pytorch.json.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
     print(f"{len(results)} cases")
 
 

@@ -44,13 +44,38 @@ function_table! {
         fn set_grad(tensor: *mut flodl_tensor, grad: *mut flodl_tensor) -> Status;
         fn forget_grad_stream(tensor: *mut flodl_tensor) -> Status;
         fn note_write(tensor: *mut flodl_tensor) -> Status;
-        fn backward(tensor: *mut flodl_tensor, gradient: *mut flodl_tensor) -> Status;
+        fn retain_grad(tensor: *mut flodl_tensor) -> Status;
+        fn backward(pass: *const flodl_pass) -> Status;
+        fn differentiate(
+            pass: *const flodl_pass,
+            inputs: *const *mut flodl_tensor,
+            count: usize,
+            out: *mut *mut flodl_tensor
+        ) -> Status;
 
-        fn switches() -> u32;
+        fn add_hook(tensor: *mut flodl_tensor, hook: *const flodl_closure, id: *mut u32) -> Status;
+        fn remove_hook(tensor: *mut flodl_tensor, id: u32) -> Status;
+        fn record_function(
+            inputs: flodl_tensors,
+            outputs: flodl_tensors,
+            saved: flodl_tensors,
+            backward: *const flodl_closure,
+            out: *mut *mut flodl_tensor
+        ) -> Status;
+        fn set_packer(packer: Option<flodl_packer>);
+
+        fn switch(which: i32) -> bool;
         fn set_switch(which: i32, on: bool) -> Status;
+
+        fn threads() -> i32;
+        fn set_threads(count: i32) -> Status;
+        fn work_alone();
 
         fn manual_seed(seed: u64) -> Status;
         fn generator_new(device: i32, seed: u64, out: *mut *mut flodl_generator) -> Status;
+        fn generator_default(device: i32, out: *mut *mut flodl_generator) -> Status;
+        fn generator_state(generator: *mut flodl_generator, out: *mut *mut flodl_tensor) -> Status;
+        fn generator_set_state(generator: *mut flodl_generator, state: *mut flodl_tensor) -> Status;
         fn generator_retain(generator: *mut flodl_generator);
         fn generator_release(generator: *mut flodl_generator);
     }

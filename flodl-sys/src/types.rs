@@ -33,8 +33,14 @@ header_types! {
         FLODL_VALUE_OPAQUE = 14,
 
         FLODL_SWITCH_GRAD = 0,
-        FLODL_SWITCH_DETERMINISTIC = 1,
-        FLODL_SWITCH_CUDNN_BENCHMARK = 2,
+        FLODL_SWITCH_INFERENCE = 1,
+        FLODL_SWITCH_AUTOCAST = 2,
+        FLODL_SWITCH_AUTOCAST_F16 = 3,
+        FLODL_SWITCH_DETERMINISTIC = 4,
+        FLODL_SWITCH_CUDNN_BENCHMARK = 5,
+        FLODL_SWITCH_MATMUL_TF32 = 6,
+        FLODL_SWITCH_CUDNN_TF32 = 7,
+        FLODL_SWITCH_COUNT = 8,
     }
 
     opaque {
@@ -82,9 +88,28 @@ header_types! {
         dtype: i32,
         device: i32,
         version: u32,
+        hook_changes: u32,
         requires_grad: bool,
         is_contiguous: bool,
         is_dense: bool,
+    }
+
+    struct flodl_pass {
+        root: *mut flodl_tensor,
+        gradient: *mut flodl_tensor,
+        retain_graph: bool,
+        create_graph: bool,
+    }
+
+    struct flodl_closure {
+        context: *mut c_void,
+        call: flodl_closure_call,
+        drop: flodl_closure_drop,
+    }
+
+    struct flodl_tensors {
+        items: *const *mut flodl_tensor,
+        count: usize,
     }
 
     struct flodl_properties {
@@ -116,3 +141,18 @@ pub type flodl_receiver = unsafe extern "C" fn(*mut c_void, *const flodl_value, 
 /// See `flodl.h`.
 pub type flodl_observer =
     unsafe extern "C" fn(*const flodl_op, bool, *const flodl_value, usize) -> bool;
+
+/// See `flodl.h`.
+pub type flodl_closure_call = unsafe extern "C" fn(
+    *mut c_void,
+    *const *mut flodl_tensor,
+    usize,
+    *mut *mut flodl_tensor,
+    usize,
+) -> bool;
+
+/// See `flodl.h`.
+pub type flodl_closure_drop = unsafe extern "C" fn(*mut c_void);
+
+/// See `flodl.h`.
+pub type flodl_packer = unsafe extern "C" fn(*mut flodl_tensor, *mut flodl_closure) -> bool;

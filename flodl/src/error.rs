@@ -1,5 +1,6 @@
 //! The one error type.
 
+use std::any::Any;
 use std::fmt;
 use std::panic::Location;
 
@@ -40,7 +41,7 @@ pub enum ErrorKind {
     StepChanged,
     /// The stream race check found two streams at the same memory, with no order between them.
     StreamRace,
-    /// A worker's job panicked.
+    /// Code that a worker or a loader ran on its own thread panicked.
     Panicked,
     /// Reading or writing failed.
     Io,
@@ -98,6 +99,12 @@ impl Error {
     pub fn location(&self) -> &'static Location<'static> {
         self.0.site.location
     }
+
+    /// The same error, with its message saying what it happened in.
+    pub(crate) fn within(mut self, whole: impl fmt::Display) -> Self {
+        self.0.message = format!("{whole}: {}", self.0.message);
+        self
+    }
 }
 
 /// The same as `Display`, since this is the form that `main` and `unwrap` print.
@@ -130,6 +137,13 @@ impl Site {
     #[cold]
     pub fn error(self, kind: ErrorKind, message: impl Into<String>) -> Error {
         Error(Box::new(Details { kind, message: message.into(), site: self }))
+    }
+
+    /// The error that stands for a panic that was caught.
+    pub fn panicked(self, who: &str, payload: &(dyn Any + Send)) -> Error {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("with no message");
+        self.error(ErrorKind::Panicked, format!("{who} panicked: {text}"))
     }
 }
 

@@ -4,7 +4,7 @@
 // Lets `#[derive(Module)]` name this crate from inside it.
 extern crate self as flodl;
 
-mod autograd;
+pub mod autograd;
 pub mod backend;
 mod compile;
 pub mod cuda;
@@ -29,13 +29,15 @@ pub use flodl_derive::Module;
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
 
-pub use autograd::{enable_grad, is_grad_enabled, no_grad};
+pub use autograd::mode::{
+    autocast, autocast_dtype, enable_grad, inference_mode, is_grad_enabled, no_grad,
+};
 pub use compile::{CompiledStep, StepStats};
 pub use cuda::{CudaEvent, CudaEventFlags, CudaStream, SharedTensor, Worker};
 pub use device::Device;
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
-pub use module::{Buffer, Mode, Module, Parameter, Visitor};
+pub use module::{Buffer, Mode, Module, Parameter, Summary, Visitor};
 pub use scalar::Scalar;
 pub use tensor::{
     AttentionOptions, Axes, BatchNormOptions, ConvOptions, Extent, Generator, INFER, Index,
@@ -46,5 +48,7 @@ pub use tensor::{
 /// The names that nearly every training program uses: `use flodl::prelude::*`.
 pub mod prelude {
     pub use crate::optim::Optimizer;
-    pub use crate::{CompiledStep, DType, Device, Module, Result, Tensor, TensorOptions, no_grad};
+    pub use crate::{
+        CompiledStep, DType, Device, Module, Result, Tensor, TensorOptions, autocast, no_grad,
+    };
 }

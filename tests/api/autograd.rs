@@ -3,17 +3,19 @@
 use std::panic::catch_unwind;
 
 use flodl::testing::assert_close;
-use flodl::{DType, ErrorKind, Result, Tensor, enable_grad, is_grad_enabled, no_grad};
+use flodl::{
+    DType, ErrorKind, Result, Tensor, enable_grad, inference_mode, is_grad_enabled, no_grad,
+};
 use serial_test::serial;
 
 use crate::{assert_fails, tensor};
 
-fn leaf() -> Result<Tensor> {
+pub fn leaf() -> Result<Tensor> {
     tensor(&[1.0_f32, -2.0], &[2]).with_grad()
 }
 
 #[track_caller]
-fn assert_grad(leaf: &Tensor, expected: [f32; 2]) {
+pub fn assert_grad(leaf: &Tensor, expected: [f32; 2]) {
     assert_close(&leaf.grad().unwrap(), &tensor(&expected, &[2]));
 }
 
@@ -52,6 +54,21 @@ fn no_grad_nests_stays_on_its_thread_and_ends_on_a_panic() {
     });
     assert!(catch_unwind(|| no_grad(|| panic!("inside"))).is_err());
     assert!(is_grad_enabled());
+}
+
+#[test]
+#[serial]
+fn what_inference_mode_makes_cannot_be_saved_for_a_backward_pass() -> Result<()> {
+    let x = leaf()?;
+    let made = inference_mode(|| &x * 2)?;
+    assert!(!made.requires_grad() && is_grad_enabled());
+    assert_fails(&x * &made, ErrorKind::Autograd, &["Inference tensors"]);
+    assert_fails(made.add_(1), ErrorKind::Autograd, &["inference tensor"]);
+    let constant = made.copy()?;
+    inference_mode(|| enable_grad(|| (&x * constant)?.sum(..)?.backward()))?;
+    assert_grad(&x, [2.0, -4.0]);
+    assert!(no_grad(|| !inference_mode(is_grad_enabled) && !is_grad_enabled()));
+    Ok(())
 }
 
 #[test]

@@ -6,6 +6,7 @@
 mod adamw;
 mod autograd;
 mod awaiting;
+mod backward;
 mod child;
 mod compiled;
 mod compiled_changes;
@@ -27,6 +28,7 @@ mod ops;
 mod parity;
 mod pinned;
 mod race_check;
+mod recompute;
 mod shared;
 mod skipping;
 mod stalling;

@@ -82,20 +82,27 @@ impl Runner {
     }
 }
 
+/// Keeps determinism on while it lives.
+pub struct Deterministic(());
+
+impl Deterministic {
+    pub fn new() -> Result<Self> {
+        backend::set_deterministic(true).map(Self)
+    }
+}
+
+impl Drop for Deterministic {
+    fn drop(&mut self) {
+        backend::set_deterministic(false).unwrap();
+    }
+}
+
 /// Runs `program` eagerly and compiled, from one seed and with determinism on. Asserts that every
 /// result, the model's state and the next random numbers have the same bits.
 pub fn matches_eager(
     program: impl Fn(&mut Runner, &mut Net, &mut AdamW) -> Result<()>,
 ) -> Result<CompiledStep> {
-    struct Deterministic;
-    impl Drop for Deterministic {
-        fn drop(&mut self) {
-            backend::set_deterministic(false).unwrap();
-        }
-    }
-
-    backend::set_deterministic(true)?;
-    let _until_the_end = Deterministic;
+    let _until_the_end = Deterministic::new()?;
     let run = |compiled| -> Result<Runner> {
         flodl::manual_seed(11)?;
         let (mut runner, mut net) = (Runner { compiled, results: Vec::new() }, Net::new()?);

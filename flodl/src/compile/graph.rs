@@ -6,7 +6,7 @@ use super::Body;
 use super::host_state::Snapshot;
 use super::recorder::{Recording, record};
 use super::trace::Origin;
-use crate::autograd::no_grad;
+use crate::autograd::mode::no_grad;
 use crate::cuda::{self, CudaStream};
 use crate::device::Device;
 use crate::error::{Result, Site};

@@ -123,11 +123,12 @@ impl HostState {
             })
     }
 
-    /// Whether every tensor is alive and where it was. If not, a graph is of no more use.
+    /// Whether every tensor is alive, where it was and with the same hooks. If not, a graph is of no more use.
     pub fn is_intact(&self) -> bool {
         self.tensors.iter().all(|Watched { tensor, facts: then, .. }| {
             tensor.upgrade().map(|tensor| tensor.facts()).is_some_and(|now| {
-                (now.storage, now.address) == (then.storage, then.address)
+                (now.storage, now.address, now.hook_changes)
+ == (then.storage, then.address, then.hook_changes)
                     // A graph holds the value of a number on the host, not its address.
                     && (now.device.is_cuda() || now.version == then.version)
             })

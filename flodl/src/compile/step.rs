@@ -8,7 +8,7 @@ use super::Body;
 use super::log::{Log, StepStats};
 use super::recorder::is_recording;
 use super::variant::{Plan, Variant};
-use crate::autograd::is_grad_enabled;
+use crate::autograd::mode::is_grad_enabled;
 use crate::cuda;
 use crate::error::{Result, Site};
 use crate::raw::switch;

@@ -1,6 +1,5 @@
 //! A worker's own thread.
 
-use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
@@ -63,7 +62,8 @@ impl Desk {
             return responder.send(Err(fault.clone()), Completion::new(Ok(None), site));
         }
         let job = || {
-            catch_unwind(AssertUnwindSafe(job)).unwrap_or_else(|panic| Err(panicked(&*panic, site)))
+            catch_unwind(AssertUnwindSafe(job))
+                .unwrap_or_else(|panic| Err(site.panicked("the job", &*panic)))
         };
         let (result, end) = match &self.stream {
             None => (job(), Ok(None)),
@@ -77,10 +77,4 @@ impl Desk {
             end.as_ref().err().filter(|error| error.kind() == ErrorKind::DeviceFault).cloned();
         responder.send(result, Completion::new(end, site));
     }
-}
-
-fn panicked(payload: &(dyn Any + Send), site: Site) -> Error {
-    let text = payload.downcast_ref::<String>().map(String::as_str);
-    let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("with no message");
-    site.error(ErrorKind::Panicked, format!("the job panicked: {text}"))
 }

@@ -92,14 +92,28 @@ impl SharedTensor {
         inner.frozen.thaw(site).map(Tensor)
     }
 
+    /// A copy of one entry of the first axis, without that axis.
+    #[track_caller]
+    pub fn row(&self, index: usize) -> Result<Tensor> {
+        let site = Site::here("SharedTensor::row");
+        self.check_row(index, site)?;
+        self.0.read(site, |whole| {
+            let row: Handle = aten!(site => "select.int", whole, 0_i64, index)?;
+            aten!(site => "clone", row)
+        })
+    }
+
+    fn check_row(&self, index: usize, site: Site) -> Result<()> {
+        let exists = self.shape().first().is_some_and(|&count| index < count);
+        ensure!(exists, site, Index, "there is no row {index} in {self:?}");
+        Ok(())
+    }
+
     /// A copy of these entries of the first axis, in this order.
     #[track_caller]
     pub fn rows(&self, indices: &[usize]) -> Result<Tensor> {
         let site = Site::here("SharedTensor::rows");
-        let count = self.shape().first().copied().unwrap_or(0);
-        for index in indices {
-            ensure!(*index < count, site, Index, "there is no row {index} in {self:?}");
-        }
+        indices.iter().try_for_each(|&index| self.check_row(index, site))?;
         let list: Vec<_> = indices.iter().map(|&index| index as i64).collect();
         let list = Tensor::from_slice(&list, &[list.len()])?.to(self.device())?;
         self.0.read(site, |whole| aten!(site => "index_select", whole, 0_i64, list))

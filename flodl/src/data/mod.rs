@@ -1,6 +1,20 @@
 //! Batches of training data.
+//!
+#![doc = include_str!("../../docs/data.md")]
 
+mod batch;
+mod collate;
+mod crew;
+mod dataset;
+pub mod images;
+mod loader;
+mod plan;
 mod shuffle;
 mod tensor_loader;
+mod upload;
 
+pub use batch::{Batch, Packer};
+pub use collate::Collate;
+pub use dataset::{Dataset, FromFn, from_fn};
+pub use loader::{Epoch, Loader};
 pub use tensor_loader::{Batches, TensorLoader};

@@ -1,4 +1,5 @@
-//! The order of an epoch's samples. Resuming a run depends on it, so it must never change.
+//! The order of an epoch's samples, and the seeds of their random numbers. Resuming a run depends
+//! on both, so they must never change.
 
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, SeedableRng};
@@ -8,12 +9,40 @@ use rand::{Rng, SeedableRng};
 /// A draw is scaled to its range by the high half of a 128-bit product. `rand`'s own shuffle is
 /// free to change between its versions.
 pub(super) fn shuffle<T>(items: &mut [T], seed: u64, epoch: u64) {
-    // Mixed first, so that one seed's second epoch is not the next seed's first.
-    let key = Xoshiro256PlusPlus::seed_from_u64(seed).next_u64();
-    let mut rng = Xoshiro256PlusPlus::seed_from_u64(key.wrapping_add(epoch));
+    let mut rng = Xoshiro256PlusPlus::seed_from_u64(derive(seed, epoch));
     for last in (1..items.len()).rev() {
         let chosen = (u128::from(rng.next_u64()) * (last as u128 + 1)) >> 64;
         items.swap(last, chosen as usize);
+    }
+}
+
+/// The seed of the stream with this number, among those that `seed` stands for.
+///
+/// It is mixed first, so that one seed's second stream is not the next seed's first.
+fn derive(seed: u64, number: u64) -> u64 {
+    mixed(seed).wrapping_add(number)
+}
+
+fn mixed(seed: u64) -> u64 {
+    Xoshiro256PlusPlus::seed_from_u64(seed).next_u64()
+}
+
+/// What draws random numbers in an epoch.
+#[derive(Clone, Copy)]
+pub(super) enum Drawer {
+    /// The sample with this index.
+    Sample(usize),
+    /// The collation of the batch with this number.
+    Batch(usize),
+}
+
+impl Drawer {
+    pub fn seed(self, seed: u64, epoch: u64) -> u64 {
+        let number = match self {
+            Self::Sample(index) => index as u64,
+            Self::Batch(number) => !(number as u64),
+        };
+        mixed(derive(derive(seed, epoch), number))
     }
 }
 
@@ -32,5 +61,11 @@ mod tests {
         assert_eq!(order(0, 0), [4, 6, 1, 2, 9, 0, 5, 3, 7, 8]);
         assert_eq!(order(0, 1), [2, 8, 5, 4, 6, 3, 0, 7, 1, 9]);
         assert_eq!(order(1, 0), [3, 9, 4, 8, 5, 2, 6, 7, 0, 1]);
+    }
+
+    #[test]
+    fn the_seeds_are_those_of_the_published_algorithms() {
+        assert_eq!(Drawer::Sample(3).seed(1, 2), 12_589_324_365_524_438_076);
+        assert_eq!(Drawer::Batch(3).seed(1, 2), 3_486_742_685_104_902_554);
     }
 }

@@ -1,5 +1,7 @@
 //! Rust's containers of modules are modules.
 
+use std::collections::{BTreeMap, HashMap};
+use std::fmt::Display;
 use std::rc::Rc;
 
 use super::{Module, Visitor};
@@ -9,6 +11,10 @@ impl<M: Module> Module for Option<M> {
         if let Some(module) = self {
             module.visit(visitor);
         }
+    }
+
+    fn type_name(&self) -> &'static str {
+        self.as_ref().map_or("None", M::type_name)
     }
 }
 
@@ -33,11 +39,41 @@ impl<M: Module, const N: usize> Module for [M; N] {
     }
 }
 
+/// Values are named by their keys, as in PyTorch's `ModuleDict`.
+impl<K: Display, M: Module> Module for BTreeMap<K, M> {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        self.iter().for_each(|(key, module)| visitor.field(key, module));
+    }
+}
+
+/// They are visited in the order of their keys, so that every run has the same.
+impl<K: Display + Ord, M: Module, S> Module for HashMap<K, M, S> {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        BTreeMap::from_iter(self).visit(visitor);
+    }
+}
+
+macro_rules! tuples {
+    ($(($($member:ident $index:tt),*))*) => {$(
+        impl<$($member: Module),*> Module for ($($member,)*) {
+            fn visit(&self, visitor: &mut Visitor<'_>) {
+                $(visitor.field($index, &self.$index);)*
+            }
+        }
+    )*};
+}
+
+tuples!((A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3));
+
 macro_rules! pointers {
     ($($pointer:ty),*) => {$(
         impl<M: Module + ?Sized> Module for $pointer {
             fn visit(&self, visitor: &mut Visitor<'_>) {
                 M::visit(self, visitor);
+            }
+
+            fn type_name(&self) -> &'static str {
+                M::type_name(self)
             }
         }
     )*};

@@ -4,10 +4,12 @@ mod containers;
 mod mode;
 mod roles;
 mod state;
+mod summary;
 mod visitor;
 
 pub use mode::Mode;
 pub use roles::{Buffer, Parameter};
+pub use summary::Summary;
 pub use visitor::Visitor;
 
 use std::collections::HashSet;
@@ -15,7 +17,8 @@ use std::collections::HashSet;
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Result, Site, ensure};
-use crate::tensor::Tensor;
+use crate::raw::aten;
+use crate::tensor::{MemoryFormat, Tensor};
 use visitor::{Part, parts};
 
 /// A model or a part of one: anything that holds [`Parameter`]s, [`Buffer`]s or a [`Mode`].
@@ -103,7 +106,8 @@ pub trait Module {
     /// identity, so an optimizer made earlier still trains them.
     #[track_caller]
     fn move_to(&self, device: Device) -> Result<()> {
-        state::convert(self, Site::here("move_to"), |options| options.device(device))
+        let site = Site::here("move_to");
+        state::convert(self, site, |x| aten!(site => "to.device", x, device, x.dtype()))
     }
 
     /// Converts the floating-point parameters, gradients and buffers to `dtype`, likewise.
@@ -116,8 +120,25 @@ pub trait Module {
             DType,
             "expected a floating-point dtype; got {dtype}"
         );
-        state::convert(self, site, |options| {
-            if options.dtype.is_floating_point() { options.dtype(dtype) } else { options }
+        state::convert(self, site, |x| match x.dtype().is_floating_point() {
+            true => aten!(site => "to.dtype", x, dtype),
+            false => Ok(x.clone()),
+        })
+    }
+
+    /// Orders the memory of the parameters, gradients and buffers that have the format's number of
+    /// axes, likewise. A convolution whose weight has its channels last works and answers so.
+    #[track_caller]
+    fn lay_out_as(&self, format: MemoryFormat) -> Result<()> {
+        let site = Site::here("lay_out_as");
+        state::convert(self, site, |x| match (format, x.ndim()) {
+            (MemoryFormat::Contiguous, _)
+            | (MemoryFormat::ChannelsLast, 4)
+            | (MemoryFormat::ChannelsLast3d, 5) => {
+                // Unlike `contiguous`, this also orders axes of size one, by which a layout is told.
+                aten!(site => "to.dtype", x, x.dtype(), false, false, format as i64)
+            }
+            _ => Ok(x.clone()),
         })
     }
 
@@ -134,19 +155,35 @@ pub trait Module {
     /// Stops the parameters from being trained, and unsets their gradients.
     #[track_caller]
     fn freeze(&self) -> Result<()> {
-        for parameter in self.parameters() {
-            parameter.set_requires_grad(false)?;
-            parameter.clear_grad();
-        }
-        Ok(())
+        state::set_trained(self, "", false, Site::here("freeze"))
     }
 
     /// Lets the parameters be trained again.
     #[track_caller]
     fn unfreeze(&self) -> Result<()> {
-        for parameter in self.parameters() {
-            parameter.set_requires_grad(true)?;
-        }
-        Ok(())
+        state::set_trained(self, "", true, Site::here("unfreeze"))
+    }
+
+    /// Freezes the parameters at or under a key: `"blocks.1"` takes `blocks.1.weight`, but not
+    /// `blocks.10.weight`. It is an error if there are none.
+    #[track_caller]
+    fn freeze_prefix(&self, prefix: &str) -> Result<()> {
+        state::set_trained(self, prefix, false, Site::here("freeze_prefix"))
+    }
+
+    /// Undoes [`freeze_prefix`](Self::freeze_prefix).
+    #[track_caller]
+    fn unfreeze_prefix(&self, prefix: &str) -> Result<()> {
+        state::set_trained(self, prefix, true, Site::here("unfreeze_prefix"))
+    }
+
+    /// A table of the fields and their sizes, to print.
+    fn summary(&self) -> Summary {
+        Summary::of(self)
+    }
+
+    /// The type that a [`summary`](Self::summary) shows.
+    fn type_name(&self) -> &'static str {
+        std::any::type_name::<Self>()
     }
 }

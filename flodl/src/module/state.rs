@@ -4,17 +4,17 @@ use std::collections::{HashMap, HashSet};
 
 use super::Module;
 use super::visitor::{Part, parts};
-use crate::autograd::no_grad;
-use crate::error::{ErrorKind, Result, Site};
+use crate::autograd::mode::no_grad;
+use crate::error::{ErrorKind, Result, Site, ensure};
 use crate::raw::aten;
-use crate::tensor::{Tensor, TensorOptions};
+use crate::tensor::Tensor;
 
 /// A shared tensor comes once for each of its keys.
 pub(super) fn named_tensors<M: Module + ?Sized>(module: &M) -> Vec<(String, Tensor)> {
     parts(module, |key, part| match part {
         Part::Parameter(parameter) => Some((key.to_owned(), Tensor::clone(parameter))),
         Part::Buffer(buffer) => Some((key.to_owned(), Tensor::clone(buffer))),
-        Part::Mode(_) => None,
+        Part::Mode(_) | Part::Field(_) => None,
     })
 }
 
@@ -49,24 +49,51 @@ pub(super) fn load<M: Module + ?Sized>(
     no_grad(|| own.iter().try_for_each(|(key, target)| aten!(site => "copy_", target, given[key])))
 }
 
-/// Gives each tensor, and its gradient, the options that `wanted` makes of its own.
+/// Replaces each tensor's memory, and its gradient, with what `change` makes of them.
 pub(super) fn convert<M: Module + ?Sized>(
     module: &M,
     site: Site,
-    wanted: impl Fn(TensorOptions) -> TensorOptions,
+    change: impl Fn(&Tensor) -> Result<Tensor>,
 ) -> Result<()> {
     for (_, tensor) in named_tensors(module) {
-        let options = wanted(tensor.options());
-        if options == tensor.options() {
+        let values = no_grad(|| change(&tensor))?;
+        if values.0.id() == tensor.0.id() {
             continue;
         }
-        let converted = |tensor: &Tensor| -> Result<Tensor> {
-            no_grad(|| aten!(site => "to.device", tensor, options.device, options.dtype))
-        };
-        let (values, grad) =
-            (converted(&tensor)?, tensor.grad().as_ref().map(converted).transpose()?);
+        let grad = no_grad(|| tensor.grad().as_ref().map(&change).transpose())?;
         tensor.0.set_data(&values.0, site)?;
         tensor.0.set_grad(grad.as_ref().map(|grad| &grad.0), site)?;
+    }
+    Ok(())
+}
+
+/// Sets whether the parameters at or under the key `prefix` are trained.
+pub(super) fn set_trained<M: Module + ?Sized>(
+    module: &M,
+    prefix: &str,
+    trained: bool,
+    site: Site,
+) -> Result<()> {
+    let stem = prefix.trim_end_matches('.');
+    let is_under = |key: &str| {
+        key.strip_prefix(stem)
+            .is_some_and(|rest| stem.is_empty() || rest.is_empty() || rest.starts_with('.'))
+    };
+    let chosen = parts(module, |key, part| match part {
+        Part::Parameter(parameter) if is_under(key) => Some(parameter.clone()),
+        _ => None,
+    });
+    ensure!(
+        stem.is_empty() || !chosen.is_empty(),
+        site,
+        InvalidArgument,
+        "no parameter is under {prefix:?}"
+    );
+    for parameter in chosen {
+        parameter.set_requires_grad(trained)?;
+        if !trained {
+            parameter.clear_grad();
+        }
     }
     Ok(())
 }

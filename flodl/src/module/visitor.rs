@@ -9,6 +9,8 @@ pub(super) enum Part<'a> {
     Parameter(&'a Parameter),
     Buffer(&'a Buffer),
     Mode(&'a Mode),
+    /// A field of this type begins.
+    Field(&'static str),
 }
 
 /// Walks a model, keeping track of the key. Only an implementation of [`Module::visit`] meets it.
@@ -22,6 +24,7 @@ impl Visitor<'_> {
     pub fn field<M: Module + ?Sized>(&mut self, name: impl fmt::Display, module: &M) {
         let parent = self.key.len();
         let _ = write!(self.key, "{}{name}", if parent == 0 { "" } else { "." });
+        self.found(Part::Field(module.type_name()));
         module.visit(self);
         self.key.truncate(parent);
     }

@@ -1,6 +1,9 @@
 //! Batch normalisation.
 
+use super::init::filled_if;
 use super::layer::layers;
+use super::norm::check_eps;
+use crate::autograd::is_recomputing;
 use crate::error::{Site, ensure};
 use crate::setters::setters;
 use crate::{
@@ -8,7 +11,7 @@ use crate::{
 };
 
 /// `y = (x - mean) / √(variance + eps) · weight + bias`, for each channel of
-/// `[batch, channels, height, width]`.
+/// `[batch, channels, ...]` with `D` spatial axes.
 ///
 /// Training uses the batch's statistics and keeps a running average of them. Evaluation uses that
 /// average.
@@ -21,7 +24,7 @@ use crate::{
 /// # Ok::<(), flodl::Error>(())
 /// ```
 #[derive(Debug, Module)]
-pub struct BatchNorm2d {
+pub struct BatchNorm<const D: usize> {
     /// `[channels]`, if the layer is affine.
     pub weight: Option<Parameter>,
     /// `[channels]`, if the layer is affine.
@@ -34,10 +37,10 @@ pub struct BatchNorm2d {
     pub num_batches_tracked: Option<Buffer>,
     mode: Mode,
     #[module(skip)]
-    settings: BatchNorm2dBuilder,
+    settings: BatchNormBuilder<D>,
 }
 
-impl BatchNorm2d {
+impl<const D: usize> BatchNorm<D> {
     /// An affine layer that tracks statistics.
     #[track_caller]
     pub fn new(channels: usize) -> Result<Self> {
@@ -45,39 +48,52 @@ impl BatchNorm2d {
     }
 
     /// Starts from the layer that [`new`](Self::new) makes.
-    pub fn builder(channels: usize) -> BatchNorm2dBuilder {
+    pub fn builder(channels: usize) -> BatchNormBuilder<D> {
         let BatchNormOptions { momentum, eps, .. } = BatchNormOptions::default();
-        BatchNorm2dBuilder { channels, momentum, eps, affine: true, track_running_stats: true }
+        BatchNormBuilder { channels, momentum, eps, affine: true, track_running_stats: true }
     }
 
     /// Applies the layer.
     #[track_caller]
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
-        let BatchNorm2dBuilder { channels, momentum, eps, .. } = self.settings;
+        let BatchNormBuilder { channels, momentum, eps, .. } = self.settings;
+        let shape = input.shape();
         ensure!(
-            matches!(input.shape()[..], [_, given, _, _] if given == channels),
-            Site::here("BatchNorm2d"),
+            (shape.len() == D + 2 || (D, shape.len()) == (1, 2)) && shape[1] == channels,
+            Site::here("BatchNorm"),
             Shape,
-            "expected [batch, {channels}, height, width]; got {}",
+            "expected [batch, {channels}] and {D} more axes; got {}",
             input.0.summary()
         );
         let affine = self.weight.as_deref().zip(self.bias.as_deref());
-        let running = self.running_mean.as_deref().zip(self.running_var.as_deref());
-        let training = self.mode.is_training();
+        let mut running = self.running_mean.as_deref().zip(self.running_var.as_deref());
+        let (training, counted) = (self.mode.is_training(), is_recomputing());
+        let copies;
+        if let Some((mean, variance)) = running.filter(|_| training && counted) {
+            copies = (mean.copy()?, variance.copy()?);
+            running = Some((&copies.0, &copies.1));
+        }
         let options = BatchNormOptions { affine, running, momentum, eps };
         let output = input.batch_norm(training || running.is_none(), options)?;
-        if let Some(count) = self.num_batches_tracked.as_ref().filter(|_| training) {
+        if let Some(count) = self.num_batches_tracked.as_ref().filter(|_| training && !counted) {
             count.add_(1)?;
         }
         Ok(output)
     }
 }
 
-layers!(BatchNorm2d);
+layers!(<const D> for BatchNorm<D>);
 
-/// The settings of a new [`BatchNorm2d`].
+/// [`BatchNorm`] for `[batch, channels]` or `[batch, channels, length]`.
+pub type BatchNorm1d = BatchNorm<1>;
+/// [`BatchNorm`] for `[batch, channels, height, width]`.
+pub type BatchNorm2d = BatchNorm<2>;
+/// [`BatchNorm`] for `[batch, channels, depth, height, width]`.
+pub type BatchNorm3d = BatchNorm<3>;
+
+/// The settings of a new [`BatchNorm`].
 #[derive(Clone, Copy, Debug)]
-pub struct BatchNorm2dBuilder {
+pub struct BatchNormBuilder<const D: usize> {
     channels: usize,
     momentum: f64,
     eps: f64,
@@ -85,7 +101,7 @@ pub struct BatchNorm2dBuilder {
     track_running_stats: bool,
 }
 
-impl BatchNorm2dBuilder {
+impl<const D: usize> BatchNormBuilder<D> {
     setters! {
         /// The weight of each batch in the running statistics; 0.1 unless set.
         momentum: f64;
@@ -99,8 +115,8 @@ impl BatchNorm2dBuilder {
 
     /// Makes the layer.
     #[track_caller]
-    pub fn build(self) -> Result<BatchNorm2d> {
-        let site = Site::here("BatchNorm2d::new");
+    pub fn build(self) -> Result<BatchNorm<D>> {
+        let site = Site::here("BatchNorm::new");
         let Self { channels, momentum, eps, affine, track_running_stats: track } = self;
         ensure!(
             (0.0..=1.0).contains(&momentum),
@@ -108,14 +124,12 @@ impl BatchNorm2dBuilder {
             InvalidArgument,
             "the momentum is {momentum}, not 0 to 1"
         );
-        ensure!(eps > 0.0, site, InvalidArgument, "eps is {eps}, and must be positive");
+        check_eps(eps, site)?;
         let zeros = Tensor::zeros(&[channels], TensorOptions::default())?;
-        let parameter =
-            |values: Result<Tensor>| affine.then(|| Parameter::new(values?)).transpose();
         let buffer = |values: Result<Tensor>| track.then(|| Buffer::new(values?)).transpose();
-        Ok(BatchNorm2d {
-            weight: parameter(zeros.ones_like())?,
-            bias: parameter(zeros.copy())?,
+        Ok(BatchNorm {
+            weight: filled_if(affine, &[channels], 1.0)?,
+            bias: filled_if(affine, &[channels], 0.0)?,
             running_mean: buffer(zeros.copy())?,
             running_var: buffer(zeros.ones_like())?,
             num_batches_tracked: buffer(Tensor::zeros(&[], DType::I64.into()))?,

@@ -1,12 +1,15 @@
-//! The convolution layer.
+//! Convolution layers and their transposes.
+
+use std::marker::PhantomData;
 
 use super::init::weight_and_bias;
 use super::layer::layers;
 use crate::error::{Site, ensure};
 use crate::setters::setters;
-use crate::{ConvOptions, Extent, Module, Parameter, Result, Tensor};
+use crate::tensor::check_extents;
+use crate::{ConvOptions, Extent, Module, Pad, Parameter, Result, Tensor};
 
-/// A convolution from `[batch, in, height, width]` to `[batch, out, height', width']`, where
+/// A convolution over `D` spatial axes, from `[batch, in, ...]` to `[batch, out, ...]`, where
 /// `size' = (size + 2 padding - dilation (kernel - 1) - 1) / stride + 1`.
 ///
 /// ```
@@ -17,86 +20,196 @@ use crate::{ConvOptions, Extent, Module, Parameter, Result, Tensor};
 /// # Ok::<(), flodl::Error>(())
 /// ```
 #[derive(Debug, Module)]
-pub struct Conv2d {
-    /// `[out, in / groups, rows, columns]`
+pub struct Conv<const D: usize> {
+    /// `[out, in / groups, ...]`
     pub weight: Parameter,
     /// `[out]`
     pub bias: Option<Parameter>,
     #[module(skip)]
-    options: ConvOptions<2>,
+    options: ConvOptions<D>,
+    /// Padding that the kernel cannot do itself, as [`Tensor::pad`] takes it.
+    #[module(skip)]
+    border: Option<(Vec<isize>, Pad)>,
 }
 
-impl Conv2d {
-    /// A layer with a bias, a stride of one and no padding.
-    #[track_caller]
-    pub fn new(in_channels: usize, out_channels: usize, kernel: impl Extent<2>) -> Result<Self> {
-        Self::builder(in_channels, out_channels, kernel).build()
-    }
-
-    /// Starts from the layer that [`new`](Self::new) makes.
-    pub fn builder(
-        in_channels: usize,
-        out_channels: usize,
-        kernel: impl Extent<2>,
-    ) -> Conv2dBuilder {
-        let (kernel, options) = (kernel.into_sizes(), ConvOptions::default());
-        Conv2dBuilder { in_channels, out_channels, kernel, options, bias: true }
-    }
-
-    /// Applies the layer.
-    #[track_caller]
-    pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
-        input.conv2d(&self.weight, self.bias.as_deref(), self.options)
-    }
+/// The transpose of a [`Conv`], where
+/// `size' = (size - 1) stride - 2 padding + dilation (kernel - 1) + output_padding + 1`.
+#[derive(Debug, Module)]
+pub struct ConvTranspose<const D: usize> {
+    /// `[in, out / groups, ...]`
+    pub weight: Parameter,
+    /// `[out]`
+    pub bias: Option<Parameter>,
+    #[module(skip)]
+    options: ConvOptions<D>,
+    #[module(skip)]
+    output_padding: [usize; D],
 }
 
-layers!(Conv2d);
+macro_rules! convolutions {
+    ($layer:ident: $($alias:ident = $axes:literal, $method:ident;)*) => {
+        impl<const D: usize> $layer<D> {
+            /// A layer with a bias, a stride of one and no padding.
+            #[track_caller]
+            pub fn new(in_channels: usize, out_channels: usize, kernel: impl Extent<D>) -> Result<Self> {
+                Self::builder(in_channels, out_channels, kernel).build()
+            }
 
-/// The settings of a new [`Conv2d`]. [`ConvOptions`] says what each means.
-#[derive(Clone, Copy, Debug)]
-pub struct Conv2dBuilder {
-    in_channels: usize,
-    out_channels: usize,
-    kernel: [usize; 2],
-    options: ConvOptions<2>,
+            /// Starts from the layer that [`new`](Self::new) makes.
+            pub fn builder(in_channels: usize, out_channels: usize, kernel: impl Extent<D>) -> ConvBuilder<Self, D> {
+                ConvBuilder::new([in_channels, out_channels], kernel.into_sizes())
+            }
+        }
+        $(
+            #[doc = concat!("[`Tensor::", stringify!($method), "`] as a layer.")]
+            pub type $alias = $layer<$axes>;
+        )*
+    };
+}
+
+macro_rules! forwards {
+    ($($axes:literal: $method:ident, $transposed:ident;)*) => {$(
+        impl Conv<$axes> {
+            /// Applies the layer.
+            #[track_caller]
+            pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
+                let input = match &self.border {
+                    Some((amounts, with)) => &input.pad(amounts, *with)?,
+                    None => input,
+                };
+                input.$method(&self.weight, self.bias.as_deref(), self.options)
+            }
+        }
+
+        impl ConvTranspose<$axes> {
+            /// Applies the layer.
+            #[track_caller]
+            pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
+                input.$transposed(&self.weight, self.bias.as_deref(), self.options, self.output_padding)
+            }
+        }
+
+        layers!(Conv<$axes>, ConvTranspose<$axes>);
+    )*};
+}
+
+convolutions!(Conv: Conv1d = 1, conv1d; Conv2d = 2, conv2d; Conv3d = 3, conv3d;);
+convolutions! {
+    ConvTranspose:
+    ConvTranspose1d = 1, conv_transpose1d;
+    ConvTranspose2d = 2, conv_transpose2d;
+    ConvTranspose3d = 3, conv_transpose3d;
+}
+forwards!(1: conv1d, conv_transpose1d; 2: conv2d, conv_transpose2d; 3: conv3d, conv_transpose3d;);
+
+/// The settings of a new [`Conv`] or [`ConvTranspose`]. [`ConvOptions`] says what most of them mean.
+#[derive(Debug)]
+pub struct ConvBuilder<L, const D: usize> {
+    /// In, then out.
+    channels: [usize; 2],
+    kernel: [usize; D],
+    options: ConvOptions<D>,
     bias: bool,
+    same_padding: bool,
+    padding_mode: Pad,
+    output_padding: [usize; D],
+    layer: PhantomData<fn() -> L>,
 }
 
-impl Conv2dBuilder {
+impl<L, const D: usize> ConvBuilder<L, D> {
+    fn new(channels: [usize; 2], kernel: [usize; D]) -> Self {
+        Self {
+            channels,
+            kernel,
+            options: ConvOptions::default(),
+            bias: true,
+            same_padding: false,
+            padding_mode: Pad::Constant(0.0),
+            output_padding: [0; D],
+            layer: PhantomData,
+        }
+    }
+
     setters! {
         /// Sets the stride.
-        stride: impl Extent<2> => options.stride = stride.into_sizes();
+        stride: impl Extent<D> => options.stride = stride.into_sizes();
         /// Sets the padding.
-        padding: impl Extent<2> => options.padding = padding.into_sizes();
+        padding: impl Extent<D> => options.padding = padding.into_sizes();
         /// Sets the dilation.
-        dilation: impl Extent<2> => options.dilation = dilation.into_sizes();
+        dilation: impl Extent<D> => options.dilation = dilation.into_sizes();
         /// Sets the number of groups, which must divide both numbers of channels.
         groups: usize => options.groups = groups;
         /// Whether there is a bias; true unless set.
         bias: bool;
     }
 
+    /// A weight `[whole, split / groups, ...]`, and the bias.
+    #[track_caller]
+    fn parameters(
+        &self,
+        [whole, split]: [usize; 2],
+        site: Site,
+    ) -> Result<(Parameter, Option<Parameter>)> {
+        self.options.check(site)?;
+        check_extents(self.kernel, 1, "kernel", site)?;
+        let (groups, [inputs, outputs]) = (self.options.groups, self.channels);
+        ensure!(
+            inputs.is_multiple_of(groups) && outputs.is_multiple_of(groups),
+            site,
+            InvalidArgument,
+            "{groups} groups do not divide {inputs} input and {outputs} output channels"
+        );
+        let shape = [&[whole, split / groups], &self.kernel[..]].concat();
+        weight_and_bias(&shape, self.bias.then_some(outputs))
+    }
+}
+
+impl<const D: usize> ConvBuilder<Conv<D>, D> {
+    setters! {
+        /// Whether the padding is whatever keeps the size, which needs a stride of one; false unless
+        /// set.
+        same_padding: bool;
+        /// What the padding is filled with; zeros unless set.
+        padding_mode: Pad;
+    }
+
     /// Makes the layer.
     #[track_caller]
-    pub fn build(self) -> Result<Conv2d> {
-        let site = Site::here("Conv2d::new");
-        let Self { in_channels, out_channels, kernel: [rows, columns], options, bias } = self;
-        options.check(site)?;
-        let groups = options.groups;
+    pub fn build(self) -> Result<Conv<D>> {
+        let (site, [inputs, outputs]) = (Site::here("Conv::new"), self.channels);
+        let Self { mut options, kernel, same_padding, padding_mode, .. } = self;
+        let strided = options.stride != [1; D];
         ensure!(
-            rows > 0 && columns > 0,
+            !(same_padding && strided),
             site,
             InvalidArgument,
-            "the kernel is {rows} by {columns}"
+            "no padding keeps the size with a stride"
         );
-        ensure!(
-            in_channels.is_multiple_of(groups) && out_channels.is_multiple_of(groups),
-            site,
-            InvalidArgument,
-            "{groups} groups do not divide {in_channels} input and {out_channels} output channels"
-        );
-        let shape = [out_channels, in_channels / groups, rows, columns];
-        let (weight, bias) = weight_and_bias(&shape, bias)?;
-        Ok(Conv2d { weight, bias, options })
+        let (weight, bias) = self.parameters([outputs, inputs], site)?;
+
+        let totals: [usize; D] = std::array::from_fn(|axis| match same_padding {
+            true => options.dilation[axis] * (kernel[axis] - 1),
+            false => 2 * options.padding[axis],
+        });
+        let plain = padding_mode == Pad::Constant(0.0) && totals.iter().all(|total| total % 2 == 0);
+        options.padding = if plain { totals.map(|total| total / 2) } else { [0; D] };
+        let sides = totals.iter().rev().flat_map(|total| [total / 2, total.div_ceil(2)]);
+        let border = (!plain).then(|| (sides.map(|side| side as isize).collect(), padding_mode));
+        Ok(Conv { weight, bias, options, border })
+    }
+}
+
+impl<const D: usize> ConvBuilder<ConvTranspose<D>, D> {
+    setters! {
+        /// Lengthens the result at one end; 0 unless set.
+        output_padding: impl Extent<D> => output_padding = output_padding.into_sizes();
+    }
+
+    /// Makes the layer.
+    #[track_caller]
+    pub fn build(self) -> Result<ConvTranspose<D>> {
+        let (weight, bias) = self.parameters(self.channels, Site::here("ConvTranspose::new"))?;
+        let Self { options, output_padding, .. } = self;
+        Ok(ConvTranspose { weight, bias, options, output_padding })
     }
 }

@@ -1,7 +1,7 @@
 //! Dropout.
 
 use super::layer::layers;
-use crate::error::Site;
+use crate::error::{Site, ensure};
 use crate::tensor::check_probability;
 use crate::{Mode, Module, Result, Tensor};
 
@@ -35,6 +35,45 @@ impl Dropout {
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         input.dropout(self.p, self.mode.is_training())
     }
+
+    /// The probability of dropping in the present mode, for [`AttentionOptions::dropout`](crate::AttentionOptions::dropout).
+    pub fn probability(&self) -> f64 {
+        if self.mode.is_training() { self.p } else { 0.0 }
+    }
 }
 
 layers!(Dropout);
+
+/// Like [`Dropout`], for whole channels of `[batch, channels, ...]` with `D` spatial axes.
+#[derive(Debug, Module)]
+pub struct ChannelDropout<const D: usize>(Dropout);
+
+/// [`ChannelDropout`] over a length.
+pub type Dropout1d = ChannelDropout<1>;
+/// [`ChannelDropout`] over a height and a width.
+pub type Dropout2d = ChannelDropout<2>;
+/// [`ChannelDropout`] over a volume.
+pub type Dropout3d = ChannelDropout<3>;
+
+impl<const D: usize> ChannelDropout<D> {
+    /// A layer that drops with probability `p`.
+    #[track_caller]
+    pub fn new(p: f64) -> Result<Self> {
+        Dropout::new(p).map(Self)
+    }
+
+    /// Applies the layer.
+    #[track_caller]
+    pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
+        ensure!(
+            input.ndim() == D + 2,
+            Site::here("ChannelDropout"),
+            Shape,
+            "expected [batch, channels] and {D} more axes; got {}",
+            input.0.summary()
+        );
+        input.feature_dropout(self.0.p, self.0.mode.is_training())
+    }
+}
+
+layers!(<const D> for ChannelDropout<D>);

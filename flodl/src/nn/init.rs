@@ -1,25 +1,170 @@
-//! First values of parameters.
+//! Other first values for parameters. Each function fills a tensor in place, with the numbers that
+//! PyTorch's draws for the same seed.
+//!
+//! ```
+//! # use flodl::nn::{Linear, init::{self, Fan, Gain}};
+//! let layer = Linear::new(64, 64)?;
+//! init::kaiming_normal(&layer.weight, Fan::In, Gain::RELU)?;
+//! # Ok::<(), flodl::Error>(())
+//! ```
 
-use crate::error::Result;
-use crate::module::Parameter;
-use crate::tensor::{Tensor, TensorOptions};
+use std::f64::consts::SQRT_2;
 
-/// A weight `[out, ...]` and perhaps a bias `[out]`, both uniform within ±1/√n, where n is the
-/// number of inputs to one output. It is what PyTorch's linear and convolution layers start from.
+use crate::error::{Site, ensure};
+use crate::{DType, Parameter, Result, Tensor, TensorOptions};
+
+/// What makes up for the way in which an activation shrinks its input's spread.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Gain(pub f64);
+
+impl Gain {
+    /// For no activation, or a sigmoid.
+    pub const LINEAR: Self = Self(1.0);
+    /// For `tanh`.
+    pub const TANH: Self = Self(5.0 / 3.0);
+    /// For `relu`.
+    pub const RELU: Self = Self(SQRT_2);
+
+    /// For `leaky_relu` with this slope.
+    pub fn leaky_relu(slope: f64) -> Self {
+        Self((2.0 / (1.0 + slope * slope)).sqrt())
+    }
+}
+
+/// Whose spread a weight `[out, in, ...]` is to preserve.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Fan {
+    /// That of the forward pass.
+    In,
+    /// That of the backward pass.
+    Out,
+}
+
+/// One value everywhere.
 #[track_caller]
-pub(super) fn weight_and_bias(
-    shape: &[usize],
-    bias: bool,
-) -> Result<(Parameter, Option<Parameter>)> {
-    let fan_in: f64 = shape[1..].iter().map(|&size| size as f64).product();
-    let bound = if fan_in > 0.0 { fan_in.sqrt().recip() } else { 0.0 };
-    let weight = uniform(shape, bound)?;
-    Ok((weight, if bias { Some(uniform(&shape[..1], bound)?) } else { None }))
+pub fn constant(tensor: &Tensor, value: f64) -> Result<()> {
+    tensor.detach()?.fill_(value)
+}
+
+/// Uniform on [`low`, `high`).
+#[track_caller]
+pub fn uniform(tensor: &Tensor, low: f64, high: f64) -> Result<()> {
+    tensor.detach()?.uniform_(low, high)
+}
+
+/// Normal.
+#[track_caller]
+pub fn normal(tensor: &Tensor, mean: f64, std: f64) -> Result<()> {
+    tensor.detach()?.normal_(mean, std)
+}
+
+/// Normal, but only within [`low`, `high`], which are values and not deviations.
+#[track_caller]
+pub fn trunc_normal(tensor: &Tensor, mean: f64, std: f64, low: f64, high: f64) -> Result<()> {
+    let site = Site::here("trunc_normal");
+    ensure!(
+        std > 0.0 && low <= high,
+        site,
+        InvalidArgument,
+        "got a deviation of {std} within [{low}, {high}]"
+    );
+    // A uniform draw between the bounds' error functions, taken back through its inverse.
+    let bounds = [low, high].map(|bound| (bound - mean) / (std * SQRT_2));
+    let bounds = Tensor::from_slice(&bounds, &[2])?.erf()?.to_vec::<f64>()?;
+    let values = tensor.detach()?;
+    values.uniform_(bounds[0], bounds[1])?;
+    values.copy_(&((values.erfinv()? * (std * SQRT_2))? + mean)?.clamp(low, high)?)
+}
+
+/// Uniform, with a variance of `gain² · 2 / (fan in + fan out)` (Glorot and Bengio, 2010).
+#[track_caller]
+pub fn xavier_uniform(weight: &Tensor, gain: Gain) -> Result<()> {
+    let [inputs, outputs] = fans(weight, Site::here("xavier_uniform"))?;
+    uniform_with(weight, deviation(gain, (inputs + outputs) / 2.0))
+}
+
+/// Normal, with the same variance.
+#[track_caller]
+pub fn xavier_normal(weight: &Tensor, gain: Gain) -> Result<()> {
+    let [inputs, outputs] = fans(weight, Site::here("xavier_normal"))?;
+    normal(weight, 0.0, deviation(gain, (inputs + outputs) / 2.0))
+}
+
+/// Uniform, with a variance of `gain² / fan` (He and others, 2015).
+#[track_caller]
+pub fn kaiming_uniform(weight: &Tensor, fan: Fan, gain: Gain) -> Result<()> {
+    let fan = fans(weight, Site::here("kaiming_uniform"))?[fan as usize];
+    uniform_with(weight, deviation(gain, fan))
+}
+
+/// Normal, with the same variance.
+#[track_caller]
+pub fn kaiming_normal(weight: &Tensor, fan: Fan, gain: Gain) -> Result<()> {
+    let fan = fans(weight, Site::here("kaiming_normal"))?[fan as usize];
+    normal(weight, 0.0, deviation(gain, fan))
+}
+
+/// Orthogonal rows or columns of length `gain`, with all axes but the first taken as one (Saxe and
+/// others, 2013).
+#[track_caller]
+pub fn orthogonal(weight: &Tensor, gain: Gain) -> Result<()> {
+    fans(weight, Site::here("orthogonal"))?;
+    let [rows, columns] = weight.detach()?.flatten(1, -1)?.dims()?;
+    let upright = |x: Tensor| if rows < columns { x.transpose(0, 1) } else { Ok(x) };
+    let dtype = if weight.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+    let (q, r) = upright(Tensor::randn(&[rows, columns], weight.options().dtype(dtype))?)?.qr()?;
+    // With these signs, every orthogonal matrix is as likely as any other.
+    let values = (upright((q * r.diagonal(0, 0, 1)?.sign())?)? * gain.0)?;
+    weight.detach()?.copy_(&values.reshape(&weight.shape())?)
+}
+
+/// How many inputs reach one output, and how many outputs one input reaches.
+fn fans(weight: &Tensor, site: Site) -> Result<[f64; 2]> {
+    let shape = weight.shape();
+    ensure!(shape.len() >= 2, site, Shape, "expected [out, in, ...]; got {}", weight.0.summary());
+    Ok([shape[1], shape[0]].map(|size| size as f64 * count(&shape[2..])))
+}
+
+fn count(shape: &[usize]) -> f64 {
+    shape.iter().map(|&size| size as f64).product()
+}
+
+fn deviation(Gain(gain): Gain, fan: f64) -> f64 {
+    if fan > 0.0 { gain / fan.sqrt() } else { 0.0 }
 }
 
 #[track_caller]
-fn uniform(shape: &[usize], bound: f64) -> Result<Parameter> {
-    let values = Tensor::zeros(shape, TensorOptions::default())?;
-    values.uniform_(-bound, bound)?;
-    Parameter::new(values)
+fn uniform_with(weight: &Tensor, deviation: f64) -> Result<()> {
+    let bound = 3_f64.sqrt() * deviation;
+    uniform(weight, -bound, bound)
+}
+
+/// A parameter that is uniform within ±1/√`fan`, as those of most of PyTorch's layers start.
+#[track_caller]
+pub(super) fn scaled(shape: &[usize], fan: f64) -> Result<Parameter> {
+    let (parameter, bound) = (filled(shape, 0.0)?, deviation(Gain::LINEAR, fan));
+    uniform(&parameter, -bound, bound).map(|()| parameter)
+}
+
+#[track_caller]
+pub(super) fn filled(shape: &[usize], value: f64) -> Result<Parameter> {
+    Parameter::new(Tensor::full(shape, value, TensorOptions::default())?)
+}
+
+/// The same if it is `wanted`.
+#[track_caller]
+pub(super) fn filled_if(wanted: bool, shape: &[usize], value: f64) -> Result<Option<Parameter>> {
+    if wanted { filled(shape, value).map(Some) } else { Ok(None) }
+}
+
+/// A weight, and a bias if it has a length, both [`scaled`] by all axes of the weight but the first.
+#[track_caller]
+pub(super) fn weight_and_bias(
+    shape: &[usize],
+    bias: Option<usize>,
+) -> Result<(Parameter, Option<Parameter>)> {
+    let fan = count(&shape[1..]);
+    let weight = scaled(shape, fan)?;
+    let Some(length) = bias else { return Ok((weight, None)) };
+    Ok((weight, Some(scaled(&[length], fan)?)))
 }

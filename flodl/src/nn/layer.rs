@@ -26,12 +26,58 @@ impl<L: Layer + ?Sized> Layer for std::rc::Rc<L> {
 
 /// Makes layers of types that have a `forward` of their own, which is callable with no import.
 macro_rules! layers {
-    ($($layer:ty),*) => {$(
-        impl $crate::nn::Layer for $layer {
+    ($(<const $axes:ident>)? for $layer:ty) => {
+        impl $(<const $axes: usize>)? $crate::nn::Layer for $layer {
             fn forward(&self, input: &Tensor) -> Result<Tensor> {
                 Self::forward(self, input)
             }
         }
-    )*};
+    };
+    ($($layer:ty),*) => { $($crate::nn::layer::layers!(for $layer);)* };
 }
 pub(super) use layers;
+
+/// Layers that are one method of `Tensor`, with these settings or none.
+macro_rules! stateless {
+    ($($(#[$doc:meta])* $layer:ident $(($($name:ident: $given:ty $(=> $kept:ty = $value:expr)?),+))? = $method:ident $(($($fixed:expr),+))?;)*) => {$(
+        stateless!(@type $(#[$doc])* $layer $method $($($name: $given $(=> $kept = $value)?),+)?);
+
+        impl $layer {
+            /// Applies the layer.
+            #[track_caller]
+            pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
+                input.$method($($(self.$name),+)? $($($fixed),+)?)
+            }
+        }
+
+        $crate::nn::layer::layers!($layer);
+    )*};
+    (@type $(#[$doc:meta])* $layer:ident $method:ident) => {
+        #[doc = concat!("[`Tensor::", stringify!($method), "`] as a layer.")]
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, $crate::Module)]
+        pub struct $layer;
+    };
+    (@type $(#[$doc:meta])* $layer:ident $method:ident $($name:ident: $given:ty $(=> $kept:ty = $value:expr)?),+) => {
+        #[doc = concat!("[`Tensor::", stringify!($method), "`] as a layer.")]
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug)]
+        pub struct $layer {
+            $($name: stateless!(@kept $given $(, $kept)?),)+
+        }
+
+        impl $layer {
+            /// A layer with these settings.
+            pub fn new($($name: $given),+) -> Self {
+                Self { $($name $(: $value)?),+ }
+            }
+        }
+
+        impl $crate::Module for $layer {
+            fn visit(&self, _: &mut $crate::Visitor<'_>) {}
+        }
+    };
+    (@kept $given:ty) => { $given };
+    (@kept $given:ty, $kept:ty) => { $kept };
+}
+pub(super) use stateless;

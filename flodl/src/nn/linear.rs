@@ -60,7 +60,7 @@ impl LinearBuilder {
     /// Makes the layer.
     #[track_caller]
     pub fn build(self) -> Result<Linear> {
-        let (weight, bias) = weight_and_bias(&self.shape, self.bias)?;
+        let (weight, bias) = weight_and_bias(&self.shape, self.bias.then_some(self.shape[0]))?;
         Ok(Linear { weight, bias })
     }
 }

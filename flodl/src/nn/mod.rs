@@ -1,26 +1,49 @@
 //! Layers and losses, with PyTorch's defaults, initialisation and state-dict keys.
 //!
 //! A new layer is `f32` on the CPU; [`Module::move_to`](crate::Module::move_to) moves a whole model.
+//! `new` takes what PyTorch requires, and `builder` starts from the same layer and offers the rest.
 
 mod activation;
+mod attention;
 mod batch_norm;
+mod bilinear;
 mod conv;
 mod dropout;
-mod flatten;
-mod init;
+mod embedding;
+mod embedding_bag;
+pub mod init;
+mod instance_norm;
 mod layer;
 mod linear;
 mod loss;
+mod masks;
+mod norm;
 mod pool;
+mod recurrent;
+mod reshape;
+mod rotary;
 mod sequential;
+mod transformer;
+mod upsample;
 
-pub use activation::{Relu, Sigmoid, Tanh};
-pub use batch_norm::{BatchNorm2d, BatchNorm2dBuilder};
-pub use conv::{Conv2d, Conv2dBuilder};
-pub use dropout::Dropout;
-pub use flatten::Flatten;
+pub use activation::*;
+pub use attention::{MultiheadAttention, MultiheadAttentionBuilder};
+pub use batch_norm::{BatchNorm, BatchNorm1d, BatchNorm2d, BatchNorm3d, BatchNormBuilder};
+pub use bilinear::{Bilinear, BilinearBuilder};
+pub use conv::*;
+pub use dropout::{ChannelDropout, Dropout, Dropout1d, Dropout2d, Dropout3d};
+pub use embedding::{Embedding, EmbeddingBuilder};
+pub use embedding_bag::{BagMode, EmbeddingBag, EmbeddingBagBuilder};
+pub use instance_norm::*;
 pub use layer::Layer;
 pub use linear::{Linear, LinearBuilder};
 pub use loss::*;
-pub use pool::{AdaptiveAvgPool2d, AvgPool2d, MaxPool2d};
+pub use masks::Masks;
+pub use norm::*;
+pub use pool::*;
+pub use recurrent::*;
+pub use reshape::*;
+pub use rotary::{RotaryEmbedding, RotaryEmbeddingBuilder};
 pub use sequential::Sequential;
+pub use transformer::{TransformerDecoderLayer, TransformerEncoderLayer, TransformerLayerBuilder};
+pub use upsample::Upsample;

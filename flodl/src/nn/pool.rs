@@ -1,33 +1,22 @@
 //! Pooling as layers.
 
-use super::layer::layers;
-use crate::{Extent, Module, PoolOptions, Result, Tensor};
+use super::layer::stateless;
+use crate::{Extent, PoolOptions, Result, Tensor};
 
 macro_rules! pools {
-    ($($layer:ident($name:ident: $given:ty => $kept:ty = $value:expr) = $method:ident;)*) => {$(
-        #[doc = concat!("[`Tensor::", stringify!($method), "`] as a layer.")]
-        #[derive(Clone, Copy, Debug, Module)]
-        pub struct $layer(#[module(skip)] $kept);
-
-        impl $layer {
-            #[doc = concat!("A layer with this ", stringify!($name), ".")]
-            pub fn new($name: $given) -> Self {
-                Self($value)
-            }
-
-            /// Applies the layer.
-            #[track_caller]
-            pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
-                input.$method(self.0)
-            }
+    ($($axes:literal: $($layer:ident = $method:ident),*; $($adaptive:ident = $adaptive_method:ident),*;)*) => {$(
+        stateless! {
+            $($layer(window: impl Into<PoolOptions<$axes>> => PoolOptions<$axes> = window.into()) = $method;)*
+            $($adaptive(size: impl Extent<$axes> => [usize; $axes] = size.into_sizes()) = $adaptive_method;)*
         }
-
-        layers!($layer);
     )*};
 }
 
 pools! {
-    MaxPool2d(window: impl Into<PoolOptions<2>> => PoolOptions<2> = window.into()) = max_pool2d;
-    AvgPool2d(window: impl Into<PoolOptions<2>> => PoolOptions<2> = window.into()) = avg_pool2d;
-    AdaptiveAvgPool2d(size: impl Extent<2> => [usize; 2] = size.into_sizes()) = adaptive_avg_pool2d;
+    1: MaxPool1d = max_pool1d, AvgPool1d = avg_pool1d;
+       AdaptiveMaxPool1d = adaptive_max_pool1d, AdaptiveAvgPool1d = adaptive_avg_pool1d;
+    2: MaxPool2d = max_pool2d, AvgPool2d = avg_pool2d;
+       AdaptiveMaxPool2d = adaptive_max_pool2d, AdaptiveAvgPool2d = adaptive_avg_pool2d;
+    3: MaxPool3d = max_pool3d, AvgPool3d = avg_pool3d;
+       AdaptiveMaxPool3d = adaptive_max_pool3d, AdaptiveAvgPool3d = adaptive_avg_pool3d;
 }

@@ -1,25 +1,24 @@
-//! Optimizers.
+//! Optimizers, schedules and what else stands between a backward pass and the next step.
+//!
+#![doc = include_str!("../../docs/optimizers.md")]
 
-mod adamw;
+mod average;
+mod gradients;
+mod optimizer;
+mod plateau;
 mod rate;
+mod rule;
+mod rules;
+mod scaler;
+mod schedule;
+mod stepper;
 
-pub use adamw::{AdamW, AdamWBuilder};
-
-use crate::error::Result;
-
-/// Something that changes parameters by their gradients.
-pub trait Optimizer {
-    /// Updates each parameter that has a gradient.
-    #[track_caller]
-    fn step(&mut self) -> Result<()>;
-
-    /// Unsets the gradients, so that the next backward pass starts afresh.
-    fn zero_grad(&mut self);
-
-    /// The learning rate.
-    fn lr(&self) -> f64;
-
-    /// Sets the learning rate. A compiled step follows it, if this is called between steps.
-    #[track_caller]
-    fn set_lr(&mut self, lr: f64) -> Result<()>;
-}
+pub use average::WeightAverage;
+pub use gradients::{accumulate, clip_grad_norm, clip_grad_value, grad_norm};
+pub use optimizer::Optimizer;
+pub use plateau::Plateau;
+pub use rule::{Rule, State, Update};
+pub use rules::*;
+pub use scaler::{GradScaler, GradScalerBuilder};
+pub use schedule::{Schedule, ScheduleBuilder};
+pub use stepper::{Stepper, StepperBuilder};

@@ -1,6 +1,5 @@
 //! A learning rate that a CUDA graph can follow.
 
-use crate::error::{Site, ensure};
 use crate::{DType, Device, Result, Tensor, TensorOptions};
 
 /// A number on the host, mirrored in a tensor on each device that has asked for it.
@@ -11,10 +10,8 @@ pub(super) struct Rate {
 }
 
 impl Rate {
-    pub fn new(value: f64, site: Site) -> Result<Self> {
-        let mut rate = Self { value: 0.0, mirrors: Vec::new() };
-        rate.set(value, site)?;
-        Ok(rate)
+    pub fn new(value: f64) -> Self {
+        Self { value, mirrors: Vec::new() }
     }
 
     pub fn get(&self) -> f64 {
@@ -22,13 +19,7 @@ impl Rate {
     }
 
     #[track_caller]
-    pub fn set(&mut self, value: f64, site: Site) -> Result<()> {
-        ensure!(
-            (0.0..=f32::MAX.into()).contains(&value),
-            site,
-            InvalidArgument,
-            "the learning rate is {value}, and must be finite and not negative"
-        );
+    pub fn set(&mut self, value: f64) -> Result<()> {
         for mirror in &self.mirrors {
             mirror.fill_(value)?;
         }

@@ -19,7 +19,8 @@ const PHRASES: &[(ErrorKind, &[&str])] = &[
     (ErrorKind::OutOfMemory, &["can't allocate memory", "out of memory", "alloc_failed"]),
     (ErrorKind::Autograd, &[
         "grad_fn", "backward through the graph", "leaf variable", "for gradient computation",
-        "grad can be implicitly created",
+        "grad can be implicitly created", "inference tensor", "invalid gradient",
+        "requires_grad",
     ]),
     (ErrorKind::Device, &["same device", "expected device", "device type", "wrong device"]),
     (ErrorKind::DType, &[

@@ -1,14 +1,20 @@
 //! libtorch's random number generators.
 
+use std::cell::RefCell;
 use std::ptr;
 
 use flodl_sys::{FLODL_VALUE_GENERATOR, flodl_generator};
 
 use super::observe::{self, Event};
 use super::status::check;
-use super::{ToValue, Value, cuda, device_code, library, loaded};
+use super::{Handle, ToValue, Value, cuda, device_code, library, loaded};
 use crate::device::Device;
 use crate::error::{Result, Site};
+use crate::on_drop::OnDrop;
+
+thread_local! {
+    static SCOPED: RefCell<Option<GeneratorHandle>> = const { RefCell::new(None) };
+}
 
 /// Seeds the default generator of every device.
 pub fn manual_seed(seed: u64, site: Site) -> Result<()> {
@@ -34,6 +40,41 @@ impl GeneratorHandle {
         // SAFETY: the device exists.
         unsafe { check(create(device_code(device), seed, &mut generator), site) }?;
         Ok(Self(generator))
+    }
+
+    /// The one that all threads share on a device that exists.
+    pub fn default_of(device: Device, site: Site) -> Result<Self> {
+        let (find, mut generator) = (library(site)?.core.generator_default, ptr::null_mut());
+        // SAFETY: libtorch checks the device.
+        unsafe { check(find(device_code(device), &mut generator), site) }?;
+        Ok(Self(generator))
+    }
+
+    /// The one that this thread uses in place of the default ones, if any.
+    pub fn scoped() -> Option<Self> {
+        SCOPED.try_with(|scoped| scoped.borrow().clone()).ok()?
+    }
+
+    pub fn scope<R>(generator: Option<Self>, body: impl FnOnce() -> R) -> R {
+        let mut outer = SCOPED.replace(generator);
+        let _back = OnDrop(|| SCOPED.set(outer.take()));
+        body()
+    }
+
+    /// Bytes on the CPU.
+    pub fn state(&self, site: Site) -> Result<Handle> {
+        let (_no_capture, mut state) = (cuda::exclude_captures(), ptr::null_mut());
+        // SAFETY: the generator is alive, and success gives a count on a tensor.
+        unsafe {
+            check((loaded().generator_state)(self.0, &mut state), site)?;
+            Ok(Handle::adopt(state).expect("a state is a tensor"))
+        }
+    }
+
+    pub fn set_state(&self, state: &Handle, site: Site) -> Result<()> {
+        let _no_capture = cuda::exclude_captures();
+        // SAFETY: both are alive, and libtorch checks the state.
+        unsafe { check((loaded().generator_set_state)(self.0, state.as_ptr()), site) }
     }
 
     pub fn id(&self) -> usize {

@@ -6,6 +6,8 @@
 #![allow(unsafe_code)]
 
 mod autograd;
+mod callback;
+pub mod closure;
 pub mod cuda;
 mod diagnose;
 pub mod exit;
@@ -17,9 +19,11 @@ mod op_info;
 mod status;
 pub mod switch;
 mod tensor;
+pub mod threads;
 mod value;
 mod weak;
 
+pub use autograd::Pass;
 pub use flodl_sys::{has_nvidia_driver, sleep_precisely};
 pub use frozen::Frozen;
 pub use generator::{GeneratorHandle, manual_seed};

@@ -5,16 +5,14 @@
 //! tensors across streams use the same hook. A thread that needs none of it pays a few reads per
 //! call.
 
-use std::any::Any;
 use std::cell::{Cell, RefCell};
-use std::panic::{self, AssertUnwindSafe};
 use std::rc::Rc;
 
 use flodl_sys::{flodl_observer, flodl_op, flodl_value};
 
 use super::cuda::race;
-use super::{Handle, OpInfo, Use, Value, library, loaded, slice};
-use crate::error::{Error, Result, Site};
+use super::{Handle, OpInfo, Use, Value, callback, library, loaded, slice};
+use crate::error::{Result, Site};
 use crate::on_drop::OnDrop;
 
 #[derive(Clone, Copy)]
@@ -39,12 +37,6 @@ pub trait Observer {
     fn see(&mut self, site: Site, event: Event<'_>) -> Result<()>;
 }
 
-/// Why an operator was stopped, kept until the C++ frames have returned.
-enum Refusal {
-    Error(Error),
-    Panic(Box<dyn Any + Send>),
-}
-
 thread_local! {
     /// There are observers.
     static ACTIVE: Cell<bool> = const { Cell::new(false) };
@@ -54,7 +46,6 @@ thread_local! {
     static INSIDE: Cell<bool> = const { Cell::new(false) };
     static OBSERVERS: RefCell<Vec<Rc<RefCell<dyn Observer>>>> = const { RefCell::new(Vec::new()) };
     static SITE: Cell<Site> = const { Cell::new(Site::here("libtorch")) };
-    static REFUSAL: Cell<Option<Refusal>> = const { Cell::new(None) };
     static STATE_EPOCH: Cell<u64> = const { Cell::new(0) };
 }
 
@@ -128,13 +119,7 @@ unsafe extern "C" fn on_operator(
     // SAFETY: the shim passes one of its operators, and lends `count` values.
     let (op, values) = unsafe { (OpInfo::from_raw(op), slice(values.cast(), count)) };
     let event = if finished { Event::Return(values) } else { Event::Call(op, values) };
-    let refusal = match panic::catch_unwind(AssertUnwindSafe(|| handle(SITE.get(), event))) {
-        Ok(Ok(())) => return true,
-        Ok(Err(error)) => Refusal::Error(error),
-        Err(payload) => Refusal::Panic(payload),
-    };
-    let _ = REFUSAL.try_with(|parked| parked.set(Some(refusal)));
-    false
+    callback::run(|| handle(SITE.get(), event))
 }
 
 fn handle(site: Site, event: Event<'_>) -> Result<()> {
@@ -159,12 +144,11 @@ fn handle(site: Site, event: Event<'_>) -> Result<()> {
     }
 }
 
-/// The error with which an observer stopped the call that just failed. Its panic resumes here.
-pub(super) fn take_refusal() -> Option<Error> {
-    match REFUSAL.try_with(Cell::take).ok()?? {
-        Refusal::Error(error) => Some(error),
-        Refusal::Panic(payload) => panic::resume_unwind(payload),
-    }
+/// Runs code that libtorch called, and then names the outer call again.
+pub(super) fn nested<R>(body: impl FnOnce() -> R) -> R {
+    let outer = SITE.get();
+    let _back = OnDrop(|| SITE.set(outer));
+    body()
 }
 
 /// Says that a parameter, a buffer or an optimizer was made or moved, so that the same code may
@@ -180,9 +164,12 @@ pub fn state_epoch() -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use std::panic;
+
     use super::*;
-    use crate::error::ErrorKind;
-    use crate::raw::aten;
+    use crate::error::{Error, ErrorKind};
+    use crate::raw::switch::Switch;
+    use crate::raw::{Pass, aten};
 
     struct OnCall<F>(F);
 
@@ -211,12 +198,23 @@ mod tests {
             Ok(())
         })?;
         let y: Handle = aten!("tanh", x)?;
-        y.backward(Some(&y), Site::here("test"))?;
+        let pass = Pass { root: &y, gradient: Some(&y), retain_graph: false, create_graph: false };
+        pass.accumulate(Site::here("test"))?;
         drop(watching);
         ones()?;
         assert_eq!(seen.borrow()[0], "tanh");
         assert!(seen.borrow().contains(&"tanh_backward".to_owned()), "{seen:?}");
         assert!(!seen.borrow().contains(&"ones".to_owned()), "{seen:?}");
+        Ok(())
+    }
+
+    #[test]
+    fn inference_mode_shows_the_same_operators() -> Result<()> {
+        let _inference = Switch::Inference.hold(true);
+        let x = ones()?;
+        let _watching = watch(|name| Err(Error::new(ErrorKind::Other, "observer", name)))?;
+        let product: Result<Handle> = aten!("matmul", x, x);
+        assert_eq!(product.err().unwrap().message(), "dot");
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use flodl_sys::Status;
 
-use super::{Value, diagnose, loaded, observe};
+use super::{Value, callback, diagnose, loaded};
 use crate::error::{Error, Result, Site};
 
 /// An error as the shim reported it.
@@ -29,10 +29,10 @@ impl Failure {
         }
     }
 
-    /// If an observer stopped the call, its reason is the error.
+    /// If a callback stopped the call, its reason is the error.
     #[cold]
     pub fn into_error(self, site: Site, args: &[Value<'_>]) -> Error {
-        observe::take_refusal().unwrap_or_else(|| diagnose::explain(self, site, args))
+        callback::take_refusal().unwrap_or_else(|| diagnose::explain(self, site, args))
     }
 }
 

@@ -9,21 +9,34 @@ use crate::error::{Result, Site};
 #[derive(Clone, Copy)]
 #[repr(i32)]
 pub enum Switch {
-    /// This one is per thread; the others are per process.
+    // Per thread:
     Grad = sys::FLODL_SWITCH_GRAD,
+    /// Setting it sets `Grad` to the opposite.
+    Inference = sys::FLODL_SWITCH_INFERENCE,
+    Autocast = sys::FLODL_SWITCH_AUTOCAST,
+    /// Or else bf16.
+    AutocastF16 = sys::FLODL_SWITCH_AUTOCAST_F16,
+    // Per process:
     Deterministic = sys::FLODL_SWITCH_DETERMINISTIC,
     CudnnBenchmark = sys::FLODL_SWITCH_CUDNN_BENCHMARK,
+    MatmulTf32 = sys::FLODL_SWITCH_MATMUL_TF32,
+    CudnnTf32 = sys::FLODL_SWITCH_CUDNN_TF32,
 }
 
-/// Every switch's position, as a value to compare. All are off if libtorch is missing.
+/// Every switch's position, as a value to compare.
 pub fn positions() -> u32 {
+    (0..sys::FLODL_SWITCH_COUNT).map(|which| u32::from(position(which)) << which).sum()
+}
+
+/// All are off if libtorch is missing.
+fn position(which: i32) -> bool {
     // SAFETY: it only reads.
-    flodl_sys::library().map_or(0, |library| unsafe { (library.core.switches)() })
+    flodl_sys::library().is_ok_and(|library| unsafe { (library.core.switch)(which) })
 }
 
 impl Switch {
     pub fn is_on(self) -> bool {
-        positions() >> self as i32 & 1 == 1
+        position(self as i32)
     }
 
     pub fn set(self, on: bool, site: Site) -> Result<()> {

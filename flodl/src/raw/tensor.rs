@@ -29,6 +29,8 @@ pub struct Facts {
     /// Where the storage's bytes are.
     pub address: usize,
     pub version: u32,
+    /// Grows whenever a gradient hook is added or removed.
+    pub hook_changes: u32,
     pub requires_grad: bool,
     pub is_contiguous: bool,
     /// No gaps and no overlap, in any order of axes.
@@ -79,6 +81,7 @@ impl Handle {
             storage: info.storage.addr(),
             address: info.storage_data.expose_provenance(),
             version: info.version,
+            hook_changes: info.hook_changes,
             requires_grad: info.requires_grad,
             is_contiguous: info.is_contiguous,
             is_dense: info.is_dense,

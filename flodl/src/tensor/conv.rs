@@ -46,7 +46,7 @@ impl<const D: usize> ConvOptions<D> {
 }
 
 /// libtorch's kernels for windows do their arithmetic in 32 bits, unchecked.
-pub(super) fn check_extents(
+pub(crate) fn check_extents(
     values: impl IntoIterator<Item = usize>,
     least: usize,
     name: &str,

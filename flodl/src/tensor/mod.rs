@@ -34,6 +34,7 @@ pub use axes::{Axes, Extent};
 pub(crate) use bounds::{Valid, is_checking_indices, set_check_indices};
 pub use by_name::{OpValue, call_op};
 pub use conv::ConvOptions;
+pub(crate) use conv::check_extents;
 pub use convert::MemoryFormat;
 pub use create::TensorOptions;
 pub use gather::Reduce;

@@ -45,6 +45,13 @@ impl Generator {
     pub fn device(&self) -> Device {
         self.device
     }
+
+    /// Runs `body` with this generator in place of the default ones, for every random operation of
+    /// this thread. A draw on another device is then an error. The dropout inside attention and
+    /// recurrent layers keeps to the default generators.
+    pub fn scope<R>(&self, body: impl FnOnce() -> R) -> R {
+        GeneratorHandle::scope(Some(self.handle.clone()), body)
+    }
 }
 
 impl fmt::Debug for Generator {
@@ -53,7 +60,7 @@ impl fmt::Debug for Generator {
     }
 }
 
-/// Each row is a function of `Tensor`, which uses the default generator, and a method of
+/// Each row is a function of `Tensor`, which uses the default or the scoped generator, and a method of
 /// `Generator`.
 macro_rules! draws {
     ($($(#[$doc:meta])* fn $name:ident($($argument:ident: $type:ty),*) = |$generator:ident| $call:expr;)*) => {
@@ -62,7 +69,7 @@ macro_rules! draws {
             $(#[$doc])*
             #[track_caller]
             pub fn $name($($argument: $type),*) -> Result<Tensor> {
-                let $generator = None::<&GeneratorHandle>;
+                let $generator = GeneratorHandle::scoped();
                 $call
             }
         )*}
@@ -97,27 +104,46 @@ draws! {
 impl Tensor {
     ops! {
         /// Uniform draws on [0, 1), with this tensor's shape, dtype and device.
-        fn rand_like() = "rand_like";
+        fn rand_like() = "rand_like.generator"(GeneratorHandle::scoped());
         /// Standard normal draws, with this tensor's shape, dtype and device.
-        fn randn_like() = "randn_like";
-        /// One with each element's probability, else zero.
-        fn bernoulli() = "bernoulli";
-        /// `count` indices from each row, with its elements as their weights.
-        fn multinomial(count: usize, with_replacement: bool) = "multinomial";
+        fn randn_like() = "randn_like.generator"(GeneratorHandle::scoped());
         /// Fills the tensor from the uniform distribution on [`low`, `high`).
-        fn uniform_(low: f64, high: f64) -> () = "uniform_";
+        fn uniform_(low: f64, high: f64) -> () = "uniform_"(low, high, GeneratorHandle::scoped());
         /// Fills the tensor from a normal distribution.
-        fn normal_(mean: f64, std: f64) -> () = "normal_";
+        fn normal_(mean: f64, std: f64) -> () = "normal_"(mean, std, GeneratorHandle::scoped());
         /// Fills the tensor with one with probability `p`, else zero.
-        fn bernoulli_(p: f64) -> () = "bernoulli_.float";
+        fn bernoulli_(p: f64) -> () = "bernoulli_.float"(p, GeneratorHandle::scoped());
         /// Fills the tensor from an exponential distribution.
-        fn exponential_(rate: f64) -> () = "exponential_";
+        fn exponential_(rate: f64) -> () = "exponential_"(rate, GeneratorHandle::scoped());
+    }
+
+    /// One with each element's probability, else zero.
+    #[track_caller]
+    pub fn bernoulli(&self) -> Result<Self> {
+        self.check_probabilities(Site::here("bernoulli"))?;
+        aten!("bernoulli", self, GeneratorHandle::scoped())
+    }
+
+    /// `count` indices from each row, with its elements as their weights.
+    #[track_caller]
+    pub fn multinomial(&self, count: usize, with_replacement: bool) -> Result<Self> {
+        let site = Site::here("multinomial");
+        self.check_on_gpu("each row must be finite, not negative and not all zero", site, || {
+            let valid = self.isfinite()?.logical_and(&self.ge(0)?)?;
+            valid.logical_and(&self.sum_keepdim(-1)?.gt(0)?)
+        })?;
+        aten!("multinomial", self, count, with_replacement, GeneratorHandle::scoped())
     }
 
     /// Like [`dropout`](Self::dropout), for whole channels (axis 1) of each sample.
     #[track_caller]
     pub fn feature_dropout(&self, p: f64, training: bool) -> Result<Self> {
         check_probability(p, Site::here("feature_dropout"))?;
+        if is_scoped_dropout(p, training) && self.ndim() >= 2 {
+            let mut shape = self.shape();
+            shape[2..].fill(1);
+            return self.drop_by(&Self::zeros(&shape, self.options())?, p);
+        }
         aten!("feature_dropout", self, p, training)
     }
 
@@ -125,8 +151,22 @@ impl Tensor {
     #[track_caller]
     pub fn dropout(&self, p: f64, training: bool) -> Result<Self> {
         check_probability(p, Site::here("dropout"))?;
+        if is_scoped_dropout(p, training) {
+            return self.drop_by(&self.zeros_like()?, p);
+        }
         aten!("dropout", self, p, training)
     }
+
+    #[track_caller]
+    fn drop_by(&self, mask: &Self, p: f64) -> Result<Self> {
+        mask.bernoulli_(1.0 - p)?;
+        self * (mask / (1.0 - p))
+    }
+}
+
+/// libtorch's dropout takes no generator.
+fn is_scoped_dropout(p: f64, training: bool) -> bool {
+    training && p > 0.0 && p < 1.0 && GeneratorHandle::scoped().is_some()
 }
 
 pub(crate) fn check_probability(p: f64, site: Site) -> Result<()> {

@@ -77,7 +77,7 @@ fn run_from(first: usize) -> Result<()> {
     unsafe { libc::setrlimit(libc::RLIMIT_DATA, &limit) };
     let calls =
         env::var("FLODL_TEST_BAD_CALLS").map_or(CALLS_PER_CASE, |calls| calls.parse().unwrap());
-    for (index, case) in cases::all().iter().enumerate().skip(first) {
+    for (index, case) in cases().iter().enumerate().skip(first) {
         for seed in 0..calls {
             // SAFETY: it only sets a timer, which ends a child that hangs.
             unsafe { libc::alarm(60) };

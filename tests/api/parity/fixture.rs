@@ -9,7 +9,7 @@ pub struct Fixture(Value);
 
 impl Fixture {
     pub fn load() -> Self {
-        let file = flate2::read::GzDecoder::new(&include_bytes!("ops.json.gz")[..]);
+        let file = flate2::read::GzDecoder::new(&include_bytes!("pytorch.json.gz")[..]);
         Self(serde_json::from_reader(std::io::BufReader::new(file)).unwrap())
     }
 
@@ -47,6 +47,9 @@ fn decode(entry: &Value) -> Result<Tensor> {
     let words = entry["values"].as_str().unwrap().split_whitespace();
     let dtype = match entry["dtype"].as_str().unwrap() {
         "bool" => DType::Bool,
+        "uint8" => DType::U8,
+        "float16" => DType::F16,
+        "bfloat16" => DType::BF16,
         "int32" => DType::I32,
         "int64" => DType::I64,
         "float32" => DType::F32,

@@ -1,17 +1,19 @@
-//! Every operation, against PyTorch and against bad input.
+//! Every operation, layer, optimizer and schedule, against PyTorch and against bad input.
 //!
-//! A case is one line of `cases.rs`. `scripts/make_fixtures.py` runs the same line in PyTorch, or the
-//! Python after its `=>`, and writes `ops.json.gz`; so these tests need no Python.
+//! A case is one line of `ops.rs` or `objects.rs`. `scripts/make_fixtures.py` runs the same line in
+//! PyTorch, or the Python after its `=>`, and writes `pytorch.json.gz`; so these tests need no Python.
 
 mod bad_calls;
-mod cases;
 mod fixture;
+mod objects;
+mod ops;
+mod scenario;
 mod vary;
 
 use std::collections::BTreeMap;
 
 use flodl::testing::{assert_close_within, test_device};
-use flodl::{DType, Device, Result, Tensor, TensorGroup};
+use flodl::{DType, Device, Result, Tensor, TensorGroup, backend};
 use serial_test::serial;
 
 use fixture::Fixture;
@@ -27,6 +29,8 @@ enum Kind {
     UpToSign,
     /// A GPU draws other numbers.
     Random,
+    /// It is computed in half precision, in which kernels round differently.
+    Coarse,
 }
 
 struct Case {
@@ -34,6 +38,15 @@ struct Case {
     text: &'static str,
     kind: Kind,
     call: fn(&Inputs, Device) -> Result<Vec<Tensor>>,
+}
+
+fn cases() -> Vec<Case> {
+    ops::all().into_iter().chain(objects::all()).collect()
+}
+
+#[inline(never)]
+fn named<'a, const N: usize>(inputs: &'a Inputs, names: [&str; N]) -> [&'a Tensor; N] {
+    names.map(|name| &inputs[name])
 }
 
 /// What a call gives, as tensors.
@@ -66,8 +79,8 @@ macro_rules! groups {
 
 groups!(Tensor, (Tensor, Tensor), (Tensor, Tensor, Tensor), Vec<Tensor>);
 
-/// Starts the backward pass from a weighted sum of the outputs, as the script does.
-fn differentiate(outputs: &[Tensor]) -> Result<()> {
+/// A weighted sum of the outputs that have a history, as the script makes it.
+fn objective(outputs: &[Tensor]) -> Result<Option<Tensor>> {
     let mut terms = Vec::new();
     for output in outputs.iter().filter(|output| output.requires_grad()) {
         let real = if output.dtype().is_complex() {
@@ -79,16 +92,24 @@ fn differentiate(outputs: &[Tensor]) -> Result<()> {
         let weights = (((counting * 7)?.remainder(11)? - 4)? / 4)?.reshape(&real.shape())?;
         terms.push((real * weights)?.sum(..)?.to_dtype(DType::F32)?);
     }
-    if terms.is_empty() { Ok(()) } else { Tensor::stack(&terms, 0)?.sum(..)?.backward() }
+    (!terms.is_empty()).then(|| Tensor::stack(&terms, 0)?.sum(..)).transpose()
+}
+
+fn differentiate(outputs: &[Tensor]) -> Result<()> {
+    objective(outputs)?.map_or(Ok(()), |objective| objective.backward())
 }
 
 /// NaN must be where PyTorch has it.
-fn assert_same(actual: &Tensor, expected: &Tensor) -> Result<()> {
+fn assert_same(actual: &Tensor, expected: &Tensor, kind: Kind) -> Result<()> {
     let actual = actual.detach()?.to(Device::Cpu)?;
     assert_eq!((actual.shape(), actual.dtype()), (expected.shape(), expected.dtype()));
     let (nan, exact) =
         (expected.isnan()?, !actual.dtype().is_floating_point() && !actual.dtype().is_complex());
-    let tolerance = if exact { 0.0 } else { 1e-4 };
+    let tolerance = match kind {
+        _ if exact => 0.0,
+        Kind::Coarse => 4e-3,
+        _ => 1e-4,
+    };
     assert!(actual.isnan()?.equal(&nan)?, "{actual:?}\nshould be {expected:?}");
     assert_close_within(
         &actual.masked_fill(&nan, 0)?,
@@ -115,7 +136,7 @@ fn check(case: &Case, fixture: &Fixture, device: Device) -> Result<()> {
     outputs
         .iter()
         .zip(&expected)
-        .try_for_each(|(actual, expected)| assert_same(actual, expected))?;
+        .try_for_each(|(actual, expected)| assert_same(actual, expected, case.kind))?;
     differentiate(&outputs)?;
     for (name, input) in &inputs {
         assert_eq!(
@@ -123,7 +144,7 @@ fn check(case: &Case, fixture: &Fixture, device: Device) -> Result<()> {
             gradients.contains_key(name),
             "whether {name} has a gradient"
         );
-        input.grad().map_or(Ok(()), |grad| assert_same(&grad, &gradients[name]))?;
+        input.grad().map_or(Ok(()), |grad| assert_same(&grad, &gradients[name], case.kind))?;
     }
     Ok(())
 }
@@ -133,14 +154,16 @@ fn check(case: &Case, fixture: &Fixture, device: Device) -> Result<()> {
 fn values_shapes_dtypes_and_gradients_are_pytorchs() {
     let (fixture, mut devices) = (Fixture::load(), vec![Device::Cpu, test_device()]);
     devices.dedup();
+    backend::set_cudnn_tf32(false).unwrap();
     let mut failures = Vec::new();
     for (case, &device) in
-        cases::all().iter().flat_map(|case| devices.iter().map(move |device| (case, device)))
+        cases().iter().flat_map(|case| devices.iter().map(move |device| (case, device)))
     {
         let attempt = std::panic::AssertUnwindSafe(|| check(case, &fixture, device).unwrap());
         if std::panic::catch_unwind(attempt).is_err() {
             failures.push(format!("{} on {device}", case.text));
         }
     }
+    backend::set_cudnn_tf32(true).unwrap();
     assert!(failures.is_empty(), "{failures:#?}");
 }

@@ -3,10 +3,12 @@
 use std::cell::RefCell;
 use std::fmt::Debug;
 
+use flodl::nn::init::{Fan, Gain};
 use flodl::nn::*;
+use flodl::optim::{MuonScale, Plateau};
 use flodl::{
     AttentionOptions, BatchNormOptions, ConvOptions, DType, Device, Index, Interpolation,
-    MemoryFormat, Outside, Pad, PoolOptions, Reduce, Tensor, TensorOptions,
+    MemoryFormat, Outside, Pad, Parameter, PoolOptions, Reduce, Tensor, TensorOptions,
 };
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::seq::IndexedRandom;
@@ -64,6 +66,8 @@ macro_rules! choices {
 
 choices! {
     bool: [false, true];
+    u8: [0, 1, 2, 50];
+    u64: [0, 1, 2, 5, 1 << 40, u64::MAX];
     u16: [0, 1, 2, 3, u16::MAX];
     i32: [0, 1, -1, 2, -2, 5, 1000, i32::MAX, i32::MIN];
     i64: [0, 1, -1, 3, 1 << 40, i64::MAX, i64::MIN];
@@ -78,6 +82,10 @@ choices! {
     Pad: [Pad::Constant(f64::NAN), Pad::Constant(1.0), Pad::Reflect, Pad::Replicate, Pad::Circular];
     Interpolation: [Interpolation::Nearest, Interpolation::Linear, Interpolation::Cubic];
     Outside: [Outside::Zeros, Outside::Border, Outside::Reflection];
+    Fan: [Fan::In, Fan::Out];
+    Gain: [0.0, -1.0, f64::NAN, 1e300].map(Gain);
+    BagMode: [BagMode::Sum, BagMode::Mean, BagMode::Max];
+    MuonScale: [MuonScale::Original, MuonScale::MatchRmsAdamW];
     &str: ["", "->", "ii,j", "...,...->...", "ij,jk->ikk", "é", "i...j,...->", "ij,ij,ij"];
 }
 
@@ -95,6 +103,13 @@ macro_rules! unchanged {
 }
 
 unchanged!(&Tensor, Option<&Tensor>, std::ops::RangeFull);
+unchanged!(
+    Option<&(Tensor, Tensor)>,
+    Vec<Parameter>,
+    fn(&Tensor) -> flodl::Result<Tensor>,
+    fn(u64) -> f64
+);
+unchanged!(Linear, Tanh);
 
 fn each<T: Vary>(value: T) -> T {
     if chance(0.4) { value.varied() } else { value }
@@ -105,6 +120,12 @@ impl<T: Vary, const N: usize> Vary for [T; N] {
 
     fn varied(self) -> Self {
         self.map(each)
+    }
+}
+
+impl Vary for (f64, f64) {
+    fn varied(self) -> Self {
+        (each(self.0), each(self.1))
     }
 }
 
@@ -149,6 +170,8 @@ options! {
     [] AttentionOptions<'_>: causal, dropout;
     [] CrossEntropyLoss<'_>: reduction, ignore_index, label_smoothing;
     [] NllLoss<'_>: reduction, ignore_index;
+    [] Masks<'_>: causal;
+    [] Plateau: factor, patience, threshold, cooldown, min_lr, maximize;
     [] MseLoss: reduction;
     [] HuberLoss: reduction, delta;
     [] BceLoss<'_>: reduction;

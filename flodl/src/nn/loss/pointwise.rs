@@ -31,13 +31,16 @@ losses! {
     }
 
     /// The mean of `-(t log p + (1 - t) log (1 - p))`. A value outside [0, 1] is an error on the
-    /// CPU, and a device fault on a GPU.
+    /// CPU, and on a GPU a device fault unless
+    /// [`set_check_indices`](crate::cuda::set_check_indices) is on.
     BceLoss<'a> {
         /// Multiplies each loss, with broadcasting; none unless set.
         weight: Option<&'a Tensor> = None,
     }
     fn binary_cross_entropy(probabilities: &Tensor, target: &Tensor) = |loss, site| {
         check_shapes(probabilities, target, site)?;
+        probabilities.check_probabilities(site)?;
+        target.check_probabilities(site)?;
         aten!(site => "binary_cross_entropy", probabilities, target, loss.weight, loss.reduction)
     }
 

@@ -33,6 +33,17 @@ impl<T: Element> Pinned<T> {
         Ok(pinned)
     }
 
+    /// A copy of a tensor's elements.
+    pub fn holding(tensor: &Handle, site: Site) -> Result<Self> {
+        let pinned = Self::unset(tensor.facts().numel, site)?;
+        tensor.check_slice::<T>(pinned.len, site)?;
+        let (copy, memory) = (loaded().tensor_copy_to_host, pinned.block.memory.as_ptr());
+        observe::enter(site);
+        // SAFETY: the block is idle, and has room for the elements.
+        unsafe { check(copy(tensor.as_ptr(), memory.cast()), site) }?;
+        Ok(pinned)
+    }
+
     /// Starts a download into a new buffer.
     pub fn downloading(tensor: &Handle, site: Site) -> Result<Self> {
         let mut pinned = Self::unset(tensor.facts().numel, site)?;

@@ -1,7 +1,8 @@
-//! The cases. Each is a call on the inputs that `scripts/make_fixtures.py` defines.
+//! The cases of operations, losses and initialisers. Each is a call on the inputs that `scripts/make_fixtures.py` defines.
 
 use flodl::Interpolation::{Cubic, Linear, Nearest};
 use flodl::nn::Reduction::{None as Apart, Sum};
+use flodl::nn::init::{Fan, Gain};
 use flodl::nn::*;
 use flodl::{
     AttentionOptions as Attention, BatchNormOptions as Norm, ConvOptions as Conv, DType, Device,
@@ -10,11 +11,11 @@ use flodl::{
 };
 
 use super::vary::vary;
-use super::{Case, Kind, Outcome};
+use super::{Case, Kind, Outcome, named, scenario};
 
 // These give arguments the types whose lengths a bad call can change.
 
-fn sizes(sizes: &[usize]) -> &[usize] {
+pub fn sizes(sizes: &[usize]) -> &[usize] {
     sizes
 }
 
@@ -46,11 +47,6 @@ macro_rules! cases {
     ($names:tt $($kind:ident { $($on:ident $dot:tt $op:ident($($argument:expr),*) $(=> $python:literal)?;)* })*) => {
         vec![$($(cases!(@one $names $kind $on $dot $op($($argument),*))),*),*]
     };
-}
-
-#[inline(never)]
-fn named<'a, const N: usize>(inputs: &'a super::Inputs, names: [&str; N]) -> [&'a Tensor; N] {
-    names.map(|name| &inputs[name])
 }
 
 pub fn all() -> Vec<Case> {
@@ -500,6 +496,19 @@ pub fn all() -> Vec<Case> {
             TripletMarginLoss::forward(TripletMarginLoss::default().margin(3.0).p(1.0).swap(true), m, n, unit) => "F.triplet_margin_loss(m, n, unit, 3.0, 1.0, swap=True)";
             nn::ctc_loss(frames, grid_labels, sizes(&[5, 4]), sizes(&[2, 1]));
             CtcLoss::forward(CtcLoss::default().zero_infinity(true).reduction(Apart), frames, grid_labels, sizes(&[1, 5]), sizes(&[2, 2])) => "F.ctc_loss(frames, grid_labels, [1, 5], [2, 2], reduction='none', zero_infinity=True)";
+
+            // Around an optimizer
+            init::constant(buffer, 0.5) => "nn.init.constant_(buffer, 0.5)";
+            scenario::grad_norm(m, v, 1.0) => "nn.utils.get_total_norm([m, v], 1).detach()";
+            scenario::clip_grad_norm(m, v, 0.5) => "clipped(nn.utils.clip_grad_norm_, m, v, 0.5)";
+            scenario::clip_grad_norm(m, v, 50.0) => "clipped(nn.utils.clip_grad_norm_, m, v, 50)";
+            scenario::clip_grad_value(m, v, 0.5) => "clipped(nn.utils.clip_grad_value_, m, v, 0.5)";
+            scenario::exponential_average(m, 0.75) => "averaged(m, swa_utils.get_ema_multi_avg_fn(0.75))";
+            scenario::equal_average(m) => "averaged(m, None)";
+        }
+        Coarse {
+            scenario::autocast(m, k, pairs, DType::BF16) => "mixed(m, k, pairs, torch.bfloat16)";
+            scenario::autocast(m, k, pairs, DType::F16) => "mixed(m, k, pairs, torch.float16)";
         }
         UpToSign {
             k.qr() => "torch.linalg.qr(k)";
@@ -523,6 +532,14 @@ pub fn all() -> Vec<Case> {
             m.dropout(0.5, true);
             m.dropout(0.5, false);
             image.feature_dropout(0.5, true);
+            init::uniform(buffer, -2.0, 1.0) => "nn.init.uniform_(buffer, -2, 1)";
+            init::normal(buffer, 1.0, 0.5) => "nn.init.normal_(buffer, 1, 0.5)";
+            init::trunc_normal(buffer, 0.5, 2.0, -1.0, 1.0) => "nn.init.trunc_normal_(buffer, 0.5, 2, -1, 1)";
+            init::xavier_uniform(buffer, Gain::TANH) => "nn.init.xavier_uniform_(buffer, nn.init.calculate_gain('tanh'))";
+            init::xavier_normal(buffer, Gain::LINEAR) => "nn.init.xavier_normal_(buffer)";
+            init::kaiming_uniform(buffer, Fan::In, Gain::leaky_relu(0.5)) => "nn.init.kaiming_uniform_(buffer, 0.5)";
+            init::kaiming_normal(buffer, Fan::Out, Gain::RELU) => "nn.init.kaiming_normal_(buffer, mode='fan_out')";
+            init::orthogonal(buffer, Gain(2.0)) => "nn.init.orthogonal_(buffer, 2)";
         }
     }
 }

@@ -1,35 +1,25 @@
 //! Gradients.
+//!
+#![doc = include_str!("../../docs/autograd.md")]
+
+mod checkpoint;
+mod function;
+mod gradcheck;
+mod hook;
+pub(crate) mod mode;
+mod pass;
+
+pub use checkpoint::checkpoint;
+pub(crate) use checkpoint::is_recomputing;
+pub use function::{Context, Function};
+pub use gradcheck::{GradCheck, gradcheck};
+pub use hook::Hook;
+pub use pass::{GradOptions, grad};
 
 use crate::error::{Result, Site, ensure};
 use crate::raw::aten;
 use crate::raw::observe::{self, Event};
-use crate::raw::switch::Switch;
 use crate::tensor::Tensor;
-
-/// Runs `body` without recording operations for the backward pass, on this thread.
-///
-/// ```
-/// # use flodl::{Tensor, no_grad};
-/// let weight = Tensor::ones(&[2], Default::default())?.with_grad()?;
-/// no_grad(|| weight.mul_(0.5))?;
-/// assert!(!no_grad(|| &weight * 2)?.requires_grad());
-/// # Ok::<(), flodl::Error>(())
-/// ```
-pub fn no_grad<R>(body: impl FnOnce() -> R) -> R {
-    let _held = Switch::Grad.hold(false);
-    body()
-}
-
-/// Runs `body` with operations recorded, even inside [`no_grad`].
-pub fn enable_grad<R>(body: impl FnOnce() -> R) -> R {
-    let _held = Switch::Grad.hold(true);
-    body()
-}
-
-/// Whether this thread records operations for the backward pass.
-pub fn is_grad_enabled() -> bool {
-    Switch::Grad.is_on()
-}
 
 /// # Autograd
 ///
@@ -96,14 +86,19 @@ impl Tensor {
     #[track_caller]
     pub fn set_grad(&self, grad: &Self) -> Result<()> {
         let site = Site::here("set_grad");
-        let got = || format!("{} cannot be the gradient of {}", grad.0.summary(), self.0.summary());
-        ensure!(grad.shape() == self.shape(), site, Shape, "{}", got());
-        ensure!(grad.dtype() == self.dtype(), site, DType, "{}", got());
-        ensure!(grad.device() == self.device(), site, Device, "{}", got());
+        self.check_gradient(grad, site)?;
         // Detached, it cannot keep this tensor alive in a cycle.
         let grad = grad.detach()?;
         observe::mention(Event::GradWrite(&self.0));
         self.0.set_grad(Some(&grad.0), site)
+    }
+
+    fn check_gradient(&self, grad: &Self, site: Site) -> Result<()> {
+        let got = || format!("{} cannot be the gradient of {}", grad.0.summary(), self.0.summary());
+        ensure!(grad.shape() == self.shape(), site, Shape, "{}", got());
+        ensure!(grad.dtype() == self.dtype(), site, DType, "{}", got());
+        ensure!(grad.device() == self.device(), site, Device, "{}", got());
+        Ok(())
     }
 
     /// Unsets the gradient, which frees its memory.
@@ -113,16 +108,9 @@ impl Tensor {
         let _ = self.0.set_grad(None, Site::here("clear_grad"));
     }
 
-    /// Adds the gradient of this single value to every leaf that it came from, and frees the
-    /// record of how. The pass runs on the calling thread.
+    /// Makes this result keep its gradient in a backward pass, as a leaf does.
     #[track_caller]
-    pub fn backward(&self) -> Result<()> {
-        self.0.backward(None, Site::here("backward"))
-    }
-
-    /// Like [`backward`](Self::backward) for a tensor of any shape, given its own gradient.
-    #[track_caller]
-    pub fn backward_with(&self, gradient: &Self) -> Result<()> {
-        self.0.backward(Some(&gradient.0), Site::here("backward_with"))
+    pub fn retain_grad(&self) -> Result<()> {
+        self.0.retain_grad(Site::here("retain_grad"))
     }
 }

@@ -1,0 +1,233 @@
+//! Trading time for memory: what the backward pass needs is computed again.
+//!
+//! The forward pass is recorded as usual, but each tensor that it saves is replaced by a ticket.
+//! The first ticket that is shown runs the body again, which fills in all the others.
+
+use std::cell::{Cell, RefCell};
+use std::rc::{Rc, Weak};
+
+use super::mode::{autocast, autocast_dtype, enable_grad, is_grad_enabled};
+use crate::device::Device;
+use crate::dtype::DType;
+use crate::error::{ErrorKind, Result, Site, ensure};
+use crate::on_drop::OnDrop;
+use crate::raw::closure::{Closure, Packer, with_packer};
+use crate::raw::{GeneratorHandle, Handle, Layout};
+use crate::tensor::Tensor;
+
+/// Runs `body` on `inputs` and keeps none of its intermediate results. The backward pass runs it
+/// again to get them, with the same [`autocast`], and the same random numbers on the CPU and the
+/// inputs' devices.
+///
+/// The gradients are those of a plain call, for parameters that `body` holds too, and batch norm
+/// counts the batch once. Since it is called later, `body` must own what it uses: keep the layer in
+/// an `Rc`.
+///
+/// ```
+/// # use std::rc::Rc;
+/// # use flodl::{Tensor, autograd::checkpoint, nn::Linear};
+/// let layer = Rc::new(Linear::new(8, 8)?);
+/// let x = Tensor::ones(&[4, 8], Default::default())?;
+/// let block = layer.clone();
+/// checkpoint([&x], move |[x]| block.forward(x)?.gelu())?.sum(..)?.backward()?;
+/// assert!(layer.weight.grad().is_some());
+/// # Ok::<(), flodl::Error>(())
+/// ```
+#[track_caller]
+pub fn checkpoint<const N: usize, O>(
+    inputs: [&Tensor; N],
+    body: impl Fn([&Tensor; N]) -> Result<O> + 'static,
+) -> Result<O> {
+    if !is_grad_enabled() {
+        return body(inputs);
+    }
+    let (site, body) = (Site::here("checkpoint"), Rc::new(body));
+    let again = body.clone();
+    let segment = Rc::new(Segment {
+        body: Box::new(move |inputs| again(std::array::from_fn(|at| &inputs[at])).map(drop)),
+        inputs: inputs.into_iter().map(Input::of).collect::<Result<_>>()?,
+        draws: Draws::from_here(&inputs, site)?,
+        precision: autocast_dtype(),
+        tickets: RefCell::default(),
+        site,
+    });
+    with_packer(Rc::new(move |tensor| segment.issue_ticket(tensor)), site, || body(inputs))?
+}
+
+thread_local! {
+    static RECOMPUTING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is running a checkpoint's body for the second time.
+pub(crate) fn is_recomputing() -> bool {
+    RECOMPUTING.get()
+}
+
+type Body = Box<dyn Fn(&[Tensor]) -> Result<()>>;
+
+/// All that is needed to run a body again.
+struct Segment {
+    body: Body,
+    inputs: Vec<Input>,
+    draws: Draws,
+    precision: DType,
+    /// In the order in which the tensors were saved.
+    tickets: RefCell<Vec<Weak<Ticket>>>,
+    site: Site,
+}
+
+struct Input {
+    values: Tensor,
+    requires_grad: bool,
+    version: u32,
+}
+
+impl Input {
+    fn of(input: &Tensor) -> Result<Self> {
+        let (requires_grad, version) = (input.requires_grad(), input.0.facts().version);
+        Ok(Self { values: input.detach()?, requires_grad, version })
+    }
+}
+
+struct Ticket {
+    form: Form,
+    tensor: Cell<Option<Tensor>>,
+}
+
+type Form = (Vec<usize>, Vec<usize>, Option<DType>, Device);
+
+fn form(tensor: &Handle) -> Form {
+    let (Layout { sizes, strides, .. }, facts) = (tensor.layout(), tensor.facts());
+    (sizes, strides, facts.dtype, facts.device)
+}
+
+/// Kernels trust saved indices and workspaces, so those must not depend on a body that may have
+/// changed.
+fn is_kept(tensor: &Handle) -> bool {
+    let remade =
+        |dtype: DType| dtype.is_floating_point() || dtype.is_complex() || dtype == DType::Bool;
+    !tensor.facts().dtype.is_some_and(remade)
+}
+
+fn holding(tensor: Handle) -> Closure {
+    Box::new(move |_, results| {
+        results[0] = Some(tensor.clone());
+        Ok(())
+    })
+}
+
+impl Segment {
+    fn issue_ticket(self: &Rc<Self>, tensor: &Handle) -> Result<Closure> {
+        if is_kept(tensor) {
+            return Ok(holding(tensor.clone()));
+        }
+        let (segment, ticket) =
+            (self.clone(), Rc::new(Ticket { form: form(tensor), tensor: Cell::new(None) }));
+        self.tickets.borrow_mut().push(Rc::downgrade(&ticket));
+        Ok(Box::new(move |_, results| {
+            results[0] = Some(segment.redeem(&ticket)?.0);
+            Ok(())
+        }))
+    }
+
+    fn redeem(&self, ticket: &Ticket) -> Result<Tensor> {
+        if let Some(tensor) = ticket.tensor.take() {
+            return Ok(tensor);
+        }
+        self.recompute()?;
+        ticket.tensor.take().ok_or_else(|| self.changed())
+    }
+
+    fn recompute(&self) -> Result<()> {
+        let saved = Rc::new(RefCell::new(Vec::new()));
+        let (site, list) = (self.site, saved.clone());
+        let collect: Packer = Rc::new(move |tensor| {
+            if is_kept(tensor) {
+                return Ok(holding(tensor.clone()));
+            }
+            // Detached, since a result that is saved would hold its own history in a cycle.
+            let values = Tensor(tensor.clone()).detach()?;
+            list.borrow_mut().push(values.clone());
+            Ok(holding(values.0))
+        });
+        let outer = RECOMPUTING.replace(true);
+        let _done = OnDrop(|| RECOMPUTING.set(outer));
+        enable_grad(|| {
+            let inputs = self.fresh_inputs()?;
+            let run = || autocast(self.precision, || (self.body)(&inputs));
+            self.draws.again(site, || with_packer(collect, site, run)?)
+        })?;
+
+        let (saved, tickets) = (saved.take(), self.tickets.borrow());
+        if saved.len() != tickets.len() {
+            return Err(self.changed());
+        }
+        for (tensor, ticket) in saved.into_iter().zip(tickets.iter()) {
+            match ticket.upgrade() {
+                Some(ticket) if ticket.form != form(&tensor.0) => return Err(self.changed()),
+                Some(ticket) => ticket.tensor.set(Some(tensor)),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn fresh_inputs(&self) -> Result<Vec<Tensor>> {
+        let fresh = |Input { values, requires_grad, version }: &Input| {
+            let unchanged = values.0.facts().version == *version;
+            ensure!(unchanged, self.site, Autograd, "an input has been modified in place");
+            let input = values.detach()?;
+            input.set_requires_grad(*requires_grad)?;
+            Ok(input)
+        };
+        self.inputs.iter().map(fresh).collect()
+    }
+
+    fn changed(&self) -> crate::Error {
+        let message = "the body did something else when it was run again; a layer's mode, its \
+                       device and what is frozen must stay the same until the backward pass";
+        self.site.error(ErrorKind::Autograd, message)
+    }
+}
+
+/// The generators that a body may use, and their states when it began.
+struct Draws {
+    scoped: Option<GeneratorHandle>,
+    states: Vec<(GeneratorHandle, Handle)>,
+}
+
+impl Draws {
+    fn from_here(inputs: &[&Tensor], site: Site) -> Result<Self> {
+        let scoped = GeneratorHandle::scoped();
+        let mut generators = Vec::from_iter(scoped.clone());
+        let mut devices = vec![Device::Cpu];
+        devices.extend(inputs.iter().map(|input| input.device()));
+        devices.dedup();
+        for device in devices {
+            generators.push(GeneratorHandle::default_of(device, site)?);
+        }
+        Ok(Self { scoped, states: states(generators, site)? })
+    }
+
+    /// Runs `body` from those states, and then goes back to the present ones.
+    fn again(&self, site: Site, body: impl FnOnce() -> Result<()>) -> Result<()> {
+        let present = states(self.states.iter().map(|(generator, _)| generator.clone()), site)?;
+        let _back = OnDrop(|| drop(restore(&present, site)));
+        restore(&self.states, site)?;
+        GeneratorHandle::scope(self.scoped.clone(), body)
+    }
+}
+
+fn states(
+    generators: impl IntoIterator<Item = GeneratorHandle>,
+    site: Site,
+) -> Result<Vec<(GeneratorHandle, Handle)>> {
+    generators
+        .into_iter()
+        .map(|generator| Ok((generator.clone(), generator.state(site)?)))
+        .collect()
+}
+
+fn restore(states: &[(GeneratorHandle, Handle)], site: Site) -> Result<()> {
+    states.iter().try_for_each(|(generator, state)| generator.set_state(state, site))
+}

@@ -1,0 +1,76 @@
+//! The modes of a thread: whether it records operations, and in what precision it runs them.
+
+use crate::dtype::DType;
+use crate::error::{Result, Site, ensure};
+use crate::raw::switch::Switch;
+
+/// Runs `body` without recording operations for the backward pass, on this thread.
+///
+/// ```
+/// # use flodl::{Tensor, no_grad};
+/// let weight = Tensor::ones(&[2], Default::default())?.with_grad()?;
+/// no_grad(|| weight.mul_(0.5))?;
+/// assert!(!no_grad(|| &weight * 2)?.requires_grad());
+/// # Ok::<(), flodl::Error>(())
+/// ```
+pub fn no_grad<R>(body: impl FnOnce() -> R) -> R {
+    let _held = Switch::Grad.hold(false);
+    body()
+}
+
+/// Runs `body` with operations recorded, even inside [`no_grad`] or [`inference_mode`].
+pub fn enable_grad<R>(body: impl FnOnce() -> R) -> R {
+    with_inference(false, body)
+}
+
+/// Like [`no_grad`], and a little faster. The tensors made in it can never be saved for a backward
+/// pass, nor changed in place outside it; a [`copy`](crate::Tensor::copy) of one can.
+pub fn inference_mode<R>(body: impl FnOnce() -> R) -> R {
+    with_inference(true, body)
+}
+
+fn with_inference<R>(on: bool, body: impl FnOnce() -> R) -> R {
+    let _grad = Switch::Grad.hold(!on);
+    let _inference = Switch::Inference.hold(on);
+    body()
+}
+
+/// Whether this thread records operations for the backward pass.
+pub fn is_grad_enabled() -> bool {
+    Switch::Grad.is_on()
+}
+
+/// Runs `body` in mixed precision, on this thread and on every device.
+///
+/// Matrix products, convolutions and attention run in `dtype`, which is `BF16` or `F16`, while
+/// losses and other delicate operations stay in `f32`, as in PyTorch. `F32` turns it off inside an
+/// outer scope. A backward pass follows the dtypes of its forward pass, wherever it is started.
+/// With `F16`, use a [`GradScaler`](crate::optim::GradScaler).
+///
+/// ```
+/// # use flodl::{DType, Tensor, autocast};
+/// let x = Tensor::ones(&[2, 2], Default::default())?;
+/// assert_eq!(autocast(DType::BF16, || x.matmul(&x))?.dtype(), DType::BF16);
+/// # Ok::<(), flodl::Error>(())
+/// ```
+#[track_caller]
+pub fn autocast<T>(dtype: DType, body: impl FnOnce() -> Result<T>) -> Result<T> {
+    ensure!(
+        matches!(dtype, DType::BF16 | DType::F16 | DType::F32),
+        Site::here("autocast"),
+        DType,
+        "expected bf16, f16, or f32 to turn it off; got {dtype}"
+    );
+    let _on = Switch::Autocast.hold(dtype != DType::F32);
+    let _which = Switch::AutocastF16.hold(dtype == DType::F16);
+    body()
+}
+
+/// What the innermost [`autocast`] of this thread was given, or `F32` outside any.
+pub fn autocast_dtype() -> DType {
+    match (Switch::Autocast.is_on(), Switch::AutocastF16.is_on()) {
+        (false, _) => DType::F32,
+        (true, false) => DType::BF16,
+        (true, true) => DType::F16,
+    }
+}

@@ -1,0 +1,147 @@
+//! A model as a table.
+
+use std::collections::HashSet;
+use std::fmt;
+
+use super::Module;
+use super::visitor::{Part, parts};
+
+/// A model's fields and how many values its parameters have, from [`Module::summary`]. A parameter
+/// that is shared counts once.
+///
+/// ```
+/// # use flodl::{Module, nn::{Linear, Relu, Sequential}};
+/// let net = Sequential::new().with(Linear::new(784, 10)?).with(Relu);
+/// let table = "\
+/// key  type    parameters  shapes
+/// 0    Linear       7,850  weight [10, 784], bias [10]
+/// 1    Relu             0
+/// 7,850 parameters, 7,850 of them trained; 30.7 KiB with the buffers";
+/// assert_eq!(net.summary().to_string(), table);
+/// # Ok::<(), flodl::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The values in all parameters.
+    pub parameters: usize,
+    /// The values in those that are not frozen.
+    pub trained: usize,
+    /// The size of the parameters and the buffers.
+    pub bytes: usize,
+    rows: Vec<Row>,
+}
+
+#[derive(Clone, Debug)]
+struct Row {
+    key: String,
+    type_name: &'static str,
+    /// Those of its fields too.
+    parameters: usize,
+    shapes: Vec<String>,
+}
+
+impl Summary {
+    pub(super) fn of<M: Module + ?Sized>(module: &M) -> Self {
+        let (mut summary, mut seen) = (Self::default(), HashSet::new());
+        parts(module, |key, part| -> Option<()> {
+            if !matches!(part, Part::Field(_)) {
+                // What began as a field has turned out to be no layer.
+                summary.rows.pop_if(|row| row.key == key && row.is_role());
+            }
+            let (tensor, is_parameter) = match part {
+                Part::Parameter(parameter) => (parameter.as_ref(), true),
+                Part::Buffer(buffer) => (buffer.as_ref(), false),
+                Part::Mode(_) | Part::Field("None") => return None,
+                Part::Field(type_name) => {
+                    let key = key.to_owned();
+                    summary.rows.push(Row { key, type_name, parameters: 0, shapes: Vec::new() });
+                    return None;
+                }
+            };
+            let new_values = if seen.insert(tensor.0.id()) { tensor.numel() } else { 0 };
+            summary.bytes += new_values * tensor.dtype().size();
+            if is_parameter {
+                let trained = tensor.0.facts().requires_grad;
+                let remark = match (new_values < tensor.numel(), trained) {
+                    (true, _) => " (tied)",
+                    (_, false) => " (frozen)",
+                    _ => "",
+                };
+                summary.trained += if trained { new_values } else { 0 };
+                summary.add(key, new_values, &format!("{:?}{remark}", tensor.shape()));
+            }
+            None
+        });
+        summary
+    }
+
+    /// Counts a parameter in the layers that hold it, and lists it in the innermost.
+    fn add(&mut self, key: &str, values: usize, shape: &str) {
+        self.parameters += values;
+        let mut innermost = None;
+        for row in &mut self.rows {
+            if let Some(name) = key.strip_prefix(&row.key).and_then(|rest| rest.strip_prefix('.')) {
+                row.parameters += values;
+                innermost = Some((row, name));
+            }
+        }
+        match innermost {
+            Some((row, name)) => row.shapes.push(format!("{name} {shape}")),
+            None => self.rows.push(Row {
+                key: key.to_owned(),
+                type_name: "Parameter",
+                parameters: values,
+                shapes: vec![shape.to_owned()],
+            }),
+        }
+    }
+}
+
+impl Row {
+    fn is_role(&self) -> bool {
+        matches!(without_paths(self.type_name).as_str(), "Parameter" | "Buffer" | "Mode")
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cells = |row: &Row| {
+            [
+                row.key.clone(),
+                without_paths(row.type_name),
+                grouped(row.parameters),
+                row.shapes.join(", "),
+            ]
+        };
+        let mut lines = vec![["key", "type", "parameters", "shapes"].map(str::to_owned)];
+        lines.extend(self.rows.iter().map(cells));
+        let width =
+            |at: usize| lines.iter().map(|line| line[at].chars().count()).max().unwrap_or(0);
+        let [keys, types, counts] = [0, 1, 2].map(|at| width(at).min(u16::MAX.into()));
+        for [key, name, count, shapes] in &lines {
+            let line = format!("{key:keys$}  {name:types$}  {count:>counts$}  {shapes}");
+            writeln!(f, "{}", line.trim_end())?;
+        }
+        let (size, unit) = match self.bytes {
+            bytes if bytes < 1 << 20 => (bytes as f64 / 1024.0, "KiB"),
+            bytes => (bytes as f64 / f64::from(1 << 20), "MiB"),
+        };
+        let (all, trained) = (grouped(self.parameters), grouped(self.trained));
+        write!(f, "{all} parameters, {trained} of them trained; {size:.1} {unit} with the buffers")
+    }
+}
+
+/// From `alloc::vec::Vec<net::Block>` to `Vec<Block>`.
+fn without_paths(type_name: &str) -> String {
+    let pieces = type_name.split_inclusive(['<', '(', '[', ' ', '&']);
+    pieces.filter_map(|piece| piece.rsplit("::").next()).collect()
+}
+
+/// With a comma between thousands.
+fn grouped(number: usize) -> String {
+    match number {
+        0..1000 => number.to_string(),
+        _ => format!("{},{:03}", grouped(number / 1000), number % 1000),
+    }
+}

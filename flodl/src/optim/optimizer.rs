@@ -1,0 +1,124 @@
+//! What schedules, the loss scaler and training loops need of an optimizer.
+
+use crate::error::{Site, ensure};
+use crate::{Parameter, Result, Tensor};
+
+/// Something that changes parameters by their gradients.
+///
+/// A pair of optimizers is one too, with the groups of both. For an algorithm of your own, a
+/// [`Rule`](super::Rule) is less work than this trait.
+pub trait Optimizer {
+    /// Updates each parameter that has a gradient.
+    #[track_caller]
+    fn step(&mut self) -> Result<()>;
+
+    /// Like [`step`](Self::step), but nothing changes if `skip`, which is one `f32`, is 1 and not
+    /// 0. The choice is made on the device, so the host does not wait.
+    #[track_caller]
+    fn step_unless(&mut self, skip: &Tensor) -> Result<()>;
+
+    /// The parameters of all groups.
+    fn parameters(&self) -> Vec<Parameter>;
+
+    /// The learning rate of each group.
+    fn lrs(&self) -> Vec<f64>;
+
+    /// Sets the learning rate of each group. A compiled step follows them, if this is called between
+    /// steps.
+    #[track_caller]
+    fn set_lrs(&mut self, lrs: &[f64]) -> Result<()>;
+
+    /// Unsets the gradients, so that the next backward pass starts afresh.
+    fn zero_grad(&mut self) {
+        self.parameters().iter().for_each(|parameter| parameter.clear_grad());
+    }
+
+    /// The learning rate of the first group.
+    fn lr(&self) -> f64 {
+        self.lrs().first().copied().unwrap_or(0.0)
+    }
+
+    /// Gives all groups this learning rate.
+    #[track_caller]
+    fn set_lr(&mut self, lr: f64) -> Result<()> {
+        self.set_lrs(&vec![lr; self.lrs().len()])
+    }
+}
+
+/// Fails unless these can be the rates of that many groups.
+pub(super) fn check_lrs(lrs: &[f64], groups: usize, site: Site) -> Result<()> {
+    ensure!(lrs.len() == groups, site, Shape, "got {} rates for {groups} groups", lrs.len());
+    for lr in lrs {
+        ensure!(
+            (0.0..=f32::MAX.into()).contains(lr),
+            site,
+            InvalidArgument,
+            "the learning rate is {lr}, and must be finite and not negative"
+        );
+    }
+    Ok(())
+}
+
+macro_rules! pointers {
+    ($($pointer:ty),*) => {$(
+        impl<O: Optimizer + ?Sized> Optimizer for $pointer {
+            fn step(&mut self) -> Result<()> {
+                O::step(self)
+            }
+
+            fn step_unless(&mut self, skip: &Tensor) -> Result<()> {
+                O::step_unless(self, skip)
+            }
+
+            fn parameters(&self) -> Vec<Parameter> {
+                O::parameters(self)
+            }
+
+            fn lrs(&self) -> Vec<f64> {
+                O::lrs(self)
+            }
+
+            fn set_lrs(&mut self, lrs: &[f64]) -> Result<()> {
+                O::set_lrs(self, lrs)
+            }
+
+            fn zero_grad(&mut self) {
+                O::zero_grad(self);
+            }
+        }
+    )*};
+}
+
+pointers!(&mut O, Box<O>);
+
+impl<A: Optimizer, B: Optimizer> Optimizer for (A, B) {
+    fn step(&mut self) -> Result<()> {
+        self.0.step()?;
+        self.1.step()
+    }
+
+    fn step_unless(&mut self, skip: &Tensor) -> Result<()> {
+        self.0.step_unless(skip)?;
+        self.1.step_unless(skip)
+    }
+
+    fn parameters(&self) -> Vec<Parameter> {
+        [self.0.parameters(), self.1.parameters()].concat()
+    }
+
+    fn lrs(&self) -> Vec<f64> {
+        [self.0.lrs(), self.1.lrs()].concat()
+    }
+
+    fn set_lrs(&mut self, lrs: &[f64]) -> Result<()> {
+        check_lrs(lrs, self.lrs().len(), Site::here("set_lrs"))?;
+        let (first, second) = lrs.split_at(self.0.lrs().len());
+        self.0.set_lrs(first)?;
+        self.1.set_lrs(second)
+    }
+
+    fn zero_grad(&mut self) {
+        self.0.zero_grad();
+        self.1.zero_grad();
+    }
+}

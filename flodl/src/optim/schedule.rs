@@ -1,0 +1,200 @@
+//! Learning rates that change as training goes on.
+
+use std::f64::consts::PI;
+use std::fmt;
+
+use super::Optimizer;
+use super::plateau::{Plateau, Reports};
+use crate::error::{ErrorKind, Result, Site};
+
+/// From a group's own rate and a number of steps to its rate then.
+type Curve = Box<dyn Fn(f64, u64) -> f64>;
+
+/// Sets an optimizer's learning rates, from those that it had at the start and a count of steps.
+///
+/// Call [`step`](Self::step) after each step of the optimizer, or after each epoch, and outside a
+/// compiled step.
+///
+/// ```
+/// # use flodl::optim::{Optimizer, Schedule, Sgd};
+/// # use flodl::{Module, nn::Linear};
+/// let mut optimizer = Sgd::new(Linear::new(1, 1)?.parameters(), 1.0)?;
+/// let mut schedule = Schedule::cosine(2, 0.0).warm_up(3).start(&mut optimizer)?;
+/// for expected in [0.25, 0.5, 0.75, 1.0, 0.5, 0.0] {
+///     assert_eq!(optimizer.lr(), expected);
+///     schedule.step(&mut optimizer)?;
+/// }
+/// # Ok::<(), flodl::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Schedule {
+    settings: ScheduleBuilder,
+    /// Each group's own rate, less any cuts at plateaus.
+    bases: Vec<f64>,
+    steps: u64,
+    reports: Reports,
+}
+
+/// # Curves
+impl Schedule {
+    /// The rate as it is, for a warm-up alone.
+    pub fn constant() -> ScheduleBuilder {
+        Self::from_fn(|_| 1.0)
+    }
+
+    /// The rate times what `factor` makes of the number of steps: PyTorch's `LambdaLR`.
+    pub fn from_fn(factor: impl Fn(u64) -> f64 + 'static) -> ScheduleBuilder {
+        ScheduleBuilder::new(move |lr, step| lr * factor(step))
+    }
+
+    /// Multiplies the rate by `gamma` every `period` steps: PyTorch's `StepLR`.
+    pub fn stepwise(period: u64, gamma: f64) -> ScheduleBuilder {
+        Self::from_fn(move |step| gamma.powf((step / period) as f64))
+            .needs(period > 0, "the period must be at least one step")
+            .needs_factor(gamma)
+    }
+
+    /// Multiplies the rate by `gamma` at each of these steps.
+    pub fn multi_step(milestones: &[u64], gamma: f64) -> ScheduleBuilder {
+        let milestones = milestones.to_vec();
+        let passed = move |step| milestones.iter().filter(|&&milestone| milestone <= step).count();
+        Self::from_fn(move |step| gamma.powf(passed(step) as f64)).needs_factor(gamma)
+    }
+
+    /// Multiplies the rate by `gamma` at every step.
+    pub fn exponential(gamma: f64) -> ScheduleBuilder {
+        Self::stepwise(1, gamma)
+    }
+
+    /// Goes from `start` times the rate to `end` times it in `steps`, and stays there.
+    pub fn linear(start: f64, end: f64, steps: u64) -> ScheduleBuilder {
+        Self::from_fn(move |step| between(start, end, step.min(steps) as f64 / steps as f64))
+            .needs(steps > 0, "it must last at least one step")
+            .needs_factor(start)
+            .needs_factor(end)
+    }
+
+    /// Falls along half a cosine to `min_lr` in `steps`. As in PyTorch, it then rises again.
+    pub fn cosine(steps: u64, min_lr: f64) -> ScheduleBuilder {
+        ScheduleBuilder::new(move |lr, step| eased(lr, min_lr, step as f64 / steps as f64))
+            .needs(steps > 0, "it must last at least one step")
+            .needs_factor(min_lr)
+    }
+
+    /// Rises from a 25th of the rate to all of it in the first `rise` of `steps`, for which PyTorch
+    /// has 0.3, and falls to a 250,000th, where it stays. The momentum does not change.
+    pub fn one_cycle(steps: u64, rise: f64) -> ScheduleBuilder {
+        let (peak, last) = (rise * steps as f64 - 1.0, steps as f64 - 1.0);
+        let factor = move |step| match step as f64 {
+            step if step < peak => eased(1.0 / 25.0, 1.0, step / peak),
+            step => eased(1.0, 1.0 / 25e4, ((step - peak) / (last - peak)).min(1.0)),
+        };
+        Self::from_fn(factor)
+            .needs(steps > 0, "it must last at least one step")
+            .needs((0.0..1.0).contains(&rise), "the share that rises must be in [0, 1)")
+    }
+
+    /// Cuts the rate when the metrics given to [`report`](Self::report) stop improving.
+    pub fn plateau(settings: Plateau) -> ScheduleBuilder {
+        ScheduleBuilder { plateau: Some(settings), ..Self::constant() }
+            .needs((0.0..1.0).contains(&settings.factor), "the factor must be in [0, 1)")
+            .needs_factor(settings.threshold)
+            .needs_factor(settings.min_lr)
+    }
+}
+
+fn between(start: f64, end: f64, share: f64) -> f64 {
+    start * (1.0 - share) + end * share
+}
+
+fn eased(start: f64, end: f64, share: f64) -> f64 {
+    between(end, start, (1.0 + (PI * share).cos()) / 2.0)
+}
+
+impl Schedule {
+    /// Counts a step, and sets the rates for the next. A group that was added since the last call
+    /// joins with the rate that it has.
+    #[track_caller]
+    pub fn step(&mut self, optimizer: &mut (impl Optimizer + ?Sized)) -> Result<()> {
+        self.set(self.steps + 1, optimizer)
+    }
+
+    /// Tells a [`plateau`](Self::plateau) schedule of a metric, such as the validation loss. Reports
+    /// during the warm-up are passed over.
+    #[track_caller]
+    pub fn report(&mut self, metric: f64, optimizer: &mut (impl Optimizer + ?Sized)) -> Result<()> {
+        let Some(plateau) = self.settings.plateau else {
+            let site = Site::here("Schedule::report");
+            return Err(site.error(ErrorKind::InvalidArgument, "only a plateau takes metrics"));
+        };
+        if self.steps >= self.settings.warm_up && self.reports.add(metric, &plateau) {
+            self.bases.iter_mut().for_each(|lr| *lr = plateau.cut(*lr));
+        }
+        self.set(self.steps, optimizer)
+    }
+
+    /// The steps counted so far.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    #[track_caller]
+    fn set(&mut self, steps: u64, optimizer: &mut (impl Optimizer + ?Sized)) -> Result<()> {
+        self.bases.extend(optimizer.lrs().into_iter().skip(self.bases.len()));
+        let ScheduleBuilder { curve, warm_up, .. } = &self.settings;
+        let warmth = ((steps as f64 + 1.0) / (*warm_up as f64 + 1.0)).min(1.0);
+        let lr = |&base: &f64| warmth * curve(base, steps.saturating_sub(*warm_up));
+        optimizer.set_lrs(&self.bases.iter().map(lr).collect::<Vec<_>>())?;
+        self.steps = steps;
+        Ok(())
+    }
+}
+
+/// A [`Schedule`] that has not started.
+#[must_use]
+pub struct ScheduleBuilder {
+    curve: Curve,
+    warm_up: u64,
+    plateau: Option<Plateau>,
+    /// What is wrong with the curve's settings.
+    fault: Option<String>,
+}
+
+impl ScheduleBuilder {
+    fn new(curve: impl Fn(f64, u64) -> f64 + 'static) -> Self {
+        Self { curve: Box::new(curve), warm_up: 0, plateau: None, fault: None }
+    }
+
+    fn needs(mut self, holds: bool, rule: &str) -> Self {
+        self.fault = self.fault.or_else(|| (!holds).then(|| rule.to_owned()));
+        self
+    }
+
+    fn needs_factor(self, value: f64) -> Self {
+        let valid = value.is_finite() && value >= 0.0;
+        self.needs(valid, &format!("a setting is {value}, and must be finite and not negative"))
+    }
+
+    /// Puts this many steps before the curve, in which the rate rises evenly to its first value.
+    pub fn warm_up(self, steps: u64) -> Self {
+        Self { warm_up: steps, ..self }
+    }
+
+    /// Takes the optimizer's rates as those of its groups, and sets the first ones.
+    #[track_caller]
+    pub fn start(self, optimizer: &mut (impl Optimizer + ?Sized)) -> Result<Schedule> {
+        if let Some(fault) = self.fault {
+            return Err(Site::here("Schedule::start").error(ErrorKind::InvalidArgument, fault));
+        }
+        let mut schedule =
+            Schedule { settings: self, bases: Vec::new(), steps: 0, reports: Reports::default() };
+        schedule.set(0, optimizer)?;
+        Ok(schedule)
+    }
+}
+
+impl fmt::Debug for ScheduleBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ScheduleBuilder").field("warm_up", &self.warm_up).finish_non_exhaustive()
+    }
+}

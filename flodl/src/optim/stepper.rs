@@ -1,0 +1,260 @@
+//! The part of an optimizer that all algorithms share: groups, rates, state and skipped steps.
+
+use std::collections::HashSet;
+
+use super::optimizer::check_lrs;
+use super::rate::Rate;
+use super::rules::has_layout_of;
+use super::{Optimizer, Rule, State, Update};
+use crate::error::{Site, ensure};
+use crate::raw::switch::Switch;
+use crate::raw::{List, aten, observe};
+use crate::setters::setters;
+use crate::{DType, Parameter, Result, Tensor, TensorOptions};
+
+/// The optimizer that applies a [`Rule`], such as [`AdamW`](super::AdamW).
+///
+/// Its step counts and learning rates live on the parameters' device, so a step never waits for
+/// the GPU and can be replayed. Its state follows a parameter that is moved.
+#[derive(Debug)]
+pub struct Stepper<R> {
+    /// Never empty.
+    groups: Vec<Group<R>>,
+}
+
+#[derive(Debug)]
+struct Group<R> {
+    rule: R,
+    rate: Rate,
+    members: Vec<(Parameter, Option<Kept>)>,
+}
+
+/// What is kept for one parameter, from its first step on.
+#[derive(Debug)]
+struct Kept {
+    steps: Tensor,
+    state: State,
+    /// The parameter's, when these were made for it.
+    form: (TensorOptions, Vec<usize>),
+}
+
+impl<R: Rule + Default> Stepper<R> {
+    /// With the rule's default settings. A parameter that is listed twice is trained once.
+    #[track_caller]
+    pub fn new(parameters: impl IntoIterator<Item = Parameter>, lr: f64) -> Result<Self> {
+        Self::builder(parameters, lr).build()
+    }
+
+    /// Starts from the optimizer that [`new`](Self::new) makes.
+    pub fn builder(parameters: impl IntoIterator<Item = Parameter>, lr: f64) -> StepperBuilder<R> {
+        StepperBuilder { parameters: Vec::from_iter(parameters), lr, rule: R::default() }
+    }
+}
+
+impl<R: Rule> Stepper<R> {
+    /// Adds parameters that are in no group yet. They get the first group's settings and present
+    /// rate, as `adjust` changes them.
+    #[track_caller]
+    pub fn add_group(
+        &mut self,
+        parameters: impl IntoIterator<Item = Parameter>,
+        adjust: impl FnOnce(StepperBuilder<R>) -> StepperBuilder<R>,
+    ) -> Result<()> {
+        let site = Site::here("add_group");
+        let (parameters, rule) = (Vec::from_iter(parameters), self.groups[0].rule.clone());
+        let group = adjust(StepperBuilder { parameters, lr: self.lr(), rule }).group(site)?;
+        let known: HashSet<_> = self.parameters().iter().map(|known| known.0.id()).collect();
+        for (parameter, _) in &group.members {
+            let (is_new, which) = (!known.contains(&parameter.0.id()), parameter.0.summary());
+            ensure!(is_new, site, InvalidArgument, "a parameter, {which}, is in two groups");
+        }
+        self.groups.push(group);
+        Ok(())
+    }
+
+    #[track_caller]
+    fn step_groups(&mut self, skip: Option<&Tensor>) -> Result<()> {
+        let _modes = [Switch::Grad.hold(false), Switch::Autocast.hold(false)];
+        for group in &mut self.groups {
+            group.step(skip)?;
+        }
+        Ok(())
+    }
+}
+
+impl<R: Rule> Optimizer for Stepper<R> {
+    fn step(&mut self) -> Result<()> {
+        self.step_groups(None)
+    }
+
+    fn step_unless(&mut self, skip: &Tensor) -> Result<()> {
+        let fits = skip.dtype() == DType::F32 && skip.numel() == 1;
+        ensure!(
+            fits,
+            Site::here("step_unless"),
+            DType,
+            "expected one f32; got {}",
+            skip.0.summary()
+        );
+        self.step_groups(Some(skip))
+    }
+
+    fn parameters(&self) -> Vec<Parameter> {
+        let members = self.groups.iter().flat_map(|group| &group.members);
+        members.map(|(parameter, _)| parameter.clone()).collect()
+    }
+
+    fn lrs(&self) -> Vec<f64> {
+        self.groups.iter().map(|group| group.rate.get()).collect()
+    }
+
+    fn set_lrs(&mut self, lrs: &[f64]) -> Result<()> {
+        check_lrs(lrs, self.groups.len(), Site::here("set_lrs"))?;
+        for (group, &lr) in self.groups.iter_mut().zip(lrs) {
+            group.rate.set(lr)?;
+        }
+        Ok(())
+    }
+}
+
+/// The parameters of one [`Update`], with what belongs to them.
+#[derive(Default)]
+struct Batch<'a> {
+    options: TensorOptions,
+    parameters: Vec<Tensor>,
+    grads: Vec<Tensor>,
+    steps: Vec<Tensor>,
+    states: Vec<&'a State>,
+}
+
+impl<R: Rule> Group<R> {
+    #[track_caller]
+    fn step(&mut self, skip: Option<&Tensor>) -> Result<()> {
+        let mut batches: Vec<Batch<'_>> = Vec::new();
+        for (parameter, kept) in &mut self.members {
+            let Some(grad) = parameter.grad() else { continue };
+            let (kept, options) = (Kept::fitted(kept, parameter, &self.rule)?, parameter.options());
+            let at =
+                batches.iter().position(|batch| batch.options == options).unwrap_or_else(|| {
+                    batches.push(Batch { options, ..Batch::default() });
+                    batches.len() - 1
+                });
+            let batch = &mut batches[at];
+            batch.parameters.push(Tensor::clone(parameter));
+            batch.grads.push(laid_out_as(parameter, &grad)?);
+            batch.steps.push(kept.steps.clone());
+            batch.states.push(&kept.state);
+        }
+        for batch in batches {
+            let device = batch.options.device;
+            let skip = skip.map(|skip| skip.to(device)?.ne(0)?.reshape(&[])).transpose()?;
+            batch.step(&self.rule, &self.rate.on(device)?, skip.as_ref())?;
+        }
+        Ok(())
+    }
+}
+
+impl Batch<'_> {
+    /// `skip` is one `bool`.
+    #[track_caller]
+    fn step(&self, rule: &impl Rule, lr: &Tensor, skip: Option<&Tensor>) -> Result<()> {
+        let site = Site::here("step");
+        let Self { parameters, grads, steps, states, .. } = self;
+        let mut copies = Vec::new();
+        if skip.is_some() && !rule.skips() {
+            let state = states.iter().flat_map(|state| state.iter().map(|(_, tensor)| tensor));
+            for tensor in parameters.iter().chain(state) {
+                copies.push((tensor, tensor.copy()?));
+            }
+        }
+        let flag = skip.map(|skip| skip.to_dtype(DType::F32)).transpose()?;
+        let () = aten!(site => "_foreach_add_.Scalar", List::of(steps), 1_i64)?;
+        rule.apply(&Update { parameters, grads, steps, lr, skip: flag.as_ref(), states })?;
+        let (Some(skip), Some(flag)) = (skip, flag) else { return Ok(()) };
+        for (tensor, before) in copies {
+            tensor.copy_(&skip.where_cond(&before, tensor)?)?;
+        }
+        aten!(site => "_foreach_sub_.List", List::of(steps), List::of(steps.iter().map(|_| &flag)))
+    }
+}
+
+/// `tensor` with the parameter's device, dtype and order in memory.
+#[track_caller]
+fn laid_out_as(parameter: &Tensor, tensor: &Tensor) -> Result<Tensor> {
+    if has_layout_of(parameter, tensor) {
+        return Ok(tensor.clone());
+    }
+    let copy = parameter.zeros_like()?;
+    copy.copy_(tensor)?;
+    Ok(copy)
+}
+
+impl Kept {
+    /// Made or moved if need be.
+    #[track_caller]
+    fn fitted<'a>(
+        slot: &'a mut Option<Self>,
+        parameter: &Tensor,
+        rule: &impl Rule,
+    ) -> Result<&'a Self> {
+        let form = (parameter.options(), parameter.strides());
+        if slot.as_ref().is_none_or(|kept| kept.form != form) {
+            // A first state has the dtypes, the device and the layouts that suit the parameter now.
+            let state = rule.first_state(parameter)?;
+            let steps = Tensor::zeros(&[], form.0.dtype(DType::F32))?;
+            if let Some(old) = slot {
+                steps.copy_(&old.steps)?;
+                for ((_, new), (_, old)) in state.iter().zip(&old.state) {
+                    new.copy_(old)?;
+                }
+            }
+            *slot = Some(Self { steps, state, form });
+        }
+        Ok(slot.as_ref().expect("it was just filled"))
+    }
+}
+
+/// The settings of a new [`Stepper`], or of another group of one.
+#[derive(Clone, Debug)]
+pub struct StepperBuilder<R> {
+    parameters: Vec<Parameter>,
+    lr: f64,
+    pub(super) rule: R,
+}
+
+impl<R: Rule> StepperBuilder<R> {
+    setters! {
+        /// Sets the learning rate.
+        lr: f64;
+        /// Sets all of the rule's settings, which is how a rule of your own gets them.
+        rule: R;
+    }
+
+    /// Makes the optimizer.
+    #[track_caller]
+    pub fn build(self) -> Result<Stepper<R>> {
+        let site = Site::here("Stepper::new");
+        ensure!(
+            !self.parameters.is_empty(),
+            site,
+            InvalidArgument,
+            "there are no parameters to train"
+        );
+        Ok(Stepper { groups: vec![self.group(site)?] })
+    }
+
+    #[track_caller]
+    fn group(self, site: Site) -> Result<Group<R>> {
+        let Self { parameters, lr, rule } = self;
+        check_lrs(&[lr], 1, site)?;
+        let (mut members, mut seen) = (Vec::new(), HashSet::new());
+        for parameter in parameters.into_iter().filter(|parameter| seen.insert(parameter.0.id())) {
+            let real = parameter.dtype().is_floating_point();
+            ensure!(real, site, DType, "expected real parameters; got {}", parameter.0.summary());
+            rule.check(&parameter)?;
+            members.push((parameter, None));
+        }
+        observe::note_new_state();
+        Ok(Group { rule, rate: Rate::new(lr), members })
+    }
+}

@@ -1,0 +1,229 @@
+//! The cases of layers, optimizers and schedules. Each makes one, and a function of `scenario` uses
+//! it: a layer with the call after the comma.
+
+use flodl::nn::*;
+use flodl::optim::*;
+use flodl::{Interpolation, Module, Pad, PoolOptions as Pool, Result, Tensor};
+
+use super::ops::sizes;
+use super::vary::vary;
+use super::{Case, Kind, named, scenario};
+
+/// What cannot fail to be made is given the `Result`'s method.
+trait Made: Sized {
+    fn made(self) -> Result<Self> {
+        Ok(self)
+    }
+}
+
+impl<M: Module> Made for M {}
+
+trait MayBeMade: Sized {
+    fn made(self) -> Self {
+        self
+    }
+}
+
+impl<T> MayBeMade for Result<T> {}
+
+trait Planned: Sized {
+    fn made(self) -> Result<Self> {
+        Ok(self)
+    }
+}
+
+impl Planned for ScheduleBuilder {}
+
+macro_rules! cases {
+    (@one [$weights:ident, $pair:ident, $($name:ident),*] $kind:ident $scenario:ident
+        $type:ident::$new:ident($($argument:expr),*) $(.$set:ident($($value:expr),*))* $(, $method:ident($($input:expr),*))?
+    ) => {
+        Case {
+            text: stringify!($scenario $type::$new($($argument),*) $(.$set($($value),*))* $(, $method($($input),*))?),
+            kind: Kind::$kind,
+            #[allow(unused_variables)]
+            call: |inputs, device| {
+                let [$($name),*] = named(inputs, [$(stringify!($name)),*]);
+                let $weights = || scenario::parameters(&named(inputs, ["m", "k", "square"]));
+                let $pair = |a: &Tensor, b: &Tensor| (a.clone(), b.clone());
+                let made = $type::$new($(vary($argument)),*)$(.$set($(vary($value)),*))*.made()?;
+                scenario::$scenario(made, device $(, |layer| layer.$method($(vary($input)),*))?)
+            },
+        }
+    };
+    ($names:tt $($kind:ident $scenario:ident {
+        $($type:ident::$new:ident $arguments:tt $(.$set:ident $values:tt)* $(, $method:ident $inputs:tt)? => $python:literal;)*
+    })*) => {
+        vec![$($(cases!(@one $names $kind $scenario $type::$new $arguments $(.$set $values)* $(, $method $inputs)?)),*),*]
+    };
+}
+
+const GELU: fn(&Tensor) -> Result<Tensor> = Tensor::gelu;
+const HARMONIC: fn(u64) -> f64 = |step| 1.0 / (step as f64 + 1.0);
+
+#[allow(clippy::default_constructed_unit_structs)]
+pub fn all() -> Vec<Case> {
+    cases! {
+        [
+            weights, pair, m, n, k, v, pairs, cube, tall, line, image, volume, none, turned, extreme, places,
+            quad, starts, queries, frames, state, other_state, narrow_state, hidden, padded, square, sorted
+        ]
+        Exact layer {
+            Linear::new(4, 2), forward(cube) => "nn.Linear(4, 2), cube";
+            Linear::builder(4, 2).bias(false).build(), forward(turned) => "nn.Linear(4, 2, False), turned";
+            Linear::new(4, 3), forward(none) => "nn.Linear(4, 3), none";
+            Bilinear::new(4, 2, 3), forward(m, pairs) => "nn.Bilinear(4, 2, 3), m, pairs";
+            Embedding::new(4, 3), forward(places) => "nn.Embedding(4, 3), places";
+            Embedding::builder(4, 3).padding_idx(1).build(), forward(places) => "nn.Embedding(4, 3, 1), places";
+            EmbeddingBag::new(4, 3), forward(places) => "nn.EmbeddingBag(4, 3), places";
+            EmbeddingBag::builder(4, 3).mode(BagMode::Max).padding_idx(0).build(), forward(places) => "nn.EmbeddingBag(4, 3, mode='max', padding_idx=0), places";
+            EmbeddingBag::builder(4, 3).mode(BagMode::Sum).build(), forward_with(quad, starts, Some(v)) => "nn.EmbeddingBag(4, 3, mode='sum'), quad, starts, v";
+
+            Conv1d::new(2, 3, 2), forward(line) => "nn.Conv1d(2, 3, 2), line";
+            Conv1d::builder(2, 2, 4).same_padding(true).build(), forward(line) => "nn.Conv1d(2, 2, 4, padding='same'), line";
+            Conv2d::builder(4, 2, [3, 2]).stride(2).padding(1).groups(2).build(), forward(image) => "nn.Conv2d(4, 2, (3, 2), 2, 1, groups=2), image";
+            Conv2d::builder(4, 1, 3).padding([1, 2]).padding_mode(Pad::Reflect).build(), forward(image) => "nn.Conv2d(4, 1, 3, 1, (1, 2), padding_mode='reflect'), image";
+            Conv2d::builder(2, 1, 3).same_padding(true).dilation(2).build(), forward(cube) => "nn.Conv2d(2, 1, 3, padding='same', dilation=2), cube";
+            Conv3d::builder(2, 1, 2).bias(false).build(), forward(volume) => "nn.Conv3d(2, 1, 2, bias=False), volume";
+            ConvTranspose1d::builder(2, 3, 2).stride(2).output_padding(1).build(), forward(line) => "nn.ConvTranspose1d(2, 3, 2, 2, 0, 1), line";
+            ConvTranspose2d::builder(4, 2, 2).groups(2).padding(1).build(), forward(image) => "nn.ConvTranspose2d(4, 2, 2, padding=1, groups=2), image";
+            ConvTranspose3d::new(2, 1, 2), forward(volume) => "nn.ConvTranspose3d(2, 1, 2), volume";
+            MaxPool1d::new(2), forward(line) => "nn.MaxPool1d(2), line";
+            MaxPool2d::new(Pool::new(3).stride(2).padding(1)), forward(image) => "nn.MaxPool2d(3, 2, 1), image";
+            MaxPool3d::new(2), forward(volume) => "nn.MaxPool3d(2), volume";
+            AvgPool1d::new(2), forward(line) => "nn.AvgPool1d(2), line";
+            AvgPool2d::new([2, 1]), forward(image) => "nn.AvgPool2d((2, 1)), image";
+            AvgPool3d::new(2), forward(volume) => "nn.AvgPool3d(2), volume";
+            AdaptiveMaxPool1d::new(4), forward(line) => "nn.AdaptiveMaxPool1d(4), line";
+            AdaptiveMaxPool2d::new(3), forward(image) => "nn.AdaptiveMaxPool2d(3), image";
+            AdaptiveMaxPool3d::new(2), forward(volume) => "nn.AdaptiveMaxPool3d(2), volume";
+            AdaptiveAvgPool1d::new(4), forward(line) => "nn.AdaptiveAvgPool1d(4), line";
+            AdaptiveAvgPool2d::new(1), forward(image) => "nn.AdaptiveAvgPool2d(1), image";
+            AdaptiveAvgPool3d::new(2), forward(volume) => "nn.AdaptiveAvgPool3d(2), volume";
+
+            BatchNorm1d::new(4), forward(turned) => "nn.BatchNorm1d(4), turned";
+            BatchNorm1d::builder(3).affine(false).build(), forward(cube) => "nn.BatchNorm1d(3, affine=False), cube";
+            BatchNorm2d::builder(4).eps(0.1).momentum(0.5).build(), forward(image) => "nn.BatchNorm2d(4, 0.1, 0.5), image";
+            BatchNorm3d::builder(2).track_running_stats(false).build(), forward(volume) => "nn.BatchNorm3d(2, track_running_stats=False), volume";
+            InstanceNorm1d::new(3), forward(m) => "nn.InstanceNorm1d(3), m";
+            InstanceNorm2d::builder(4).affine(true).eps(0.1).build(), forward(image) => "nn.InstanceNorm2d(4, 0.1, affine=True), image";
+            InstanceNorm3d::new(2), forward(volume) => "nn.InstanceNorm3d(2), volume";
+            LayerNorm::new(sizes(&[3, 4])), forward(cube) => "nn.LayerNorm((3, 4)), cube";
+            LayerNorm::builder(sizes(&[4])).bias(false).eps(0.1).build(), forward(extreme) => "nn.LayerNorm(4, 0.1, bias=False), extreme";
+            RmsNorm::new(sizes(&[4])), forward(cube) => "nn.RMSNorm(4), cube";
+            RmsNorm::builder(sizes(&[4])).eps(0.5).affine(false).build(), forward(turned) => "nn.RMSNorm(4, 0.5, False), turned";
+            GroupNorm::new(2, 4), forward(image) => "nn.GroupNorm(2, 4), image";
+            GroupNorm::builder(1, 4).eps(0.1).affine(false).build(), forward(m) => "nn.GroupNorm(1, 4, 0.1, False), m";
+
+            Relu::default(), forward(m) => "nn.ReLU(), m";
+            Relu6::default(), forward(extreme) => "nn.ReLU6(), extreme";
+            LeakyRelu::new(0.2), forward(m) => "nn.LeakyReLU(0.2), m";
+            PRelu::new(4), forward(m) => "nn.PReLU(4), m";
+            Sigmoid::default(), forward(extreme) => "nn.Sigmoid(), extreme";
+            LogSigmoid::default(), forward(extreme) => "nn.LogSigmoid(), extreme";
+            Hardsigmoid::default(), forward(m) => "nn.Hardsigmoid(), m";
+            Tanh::default(), forward(m) => "nn.Tanh(), m";
+            Hardtanh::new(-0.5, 0.25), forward(m) => "nn.Hardtanh(-0.5, 0.25), m";
+            Gelu::default(), forward(m) => "nn.GELU(), m";
+            GeluTanh::default(), forward(m) => "nn.GELU('tanh'), m";
+            Silu::default(), forward(m) => "nn.SiLU(), m";
+            Hardswish::default(), forward(m) => "nn.Hardswish(), m";
+            Mish::default(), forward(m) => "nn.Mish(), m";
+            Elu::new(0.5), forward(m) => "nn.ELU(0.5), m";
+            Celu::new(0.5), forward(m) => "nn.CELU(0.5), m";
+            Selu::default(), forward(m) => "nn.SELU(), m";
+            Softplus::default(), forward(extreme) => "nn.Softplus(), extreme";
+            Glu::new(1), forward(m) => "nn.GLU(1), m";
+            Softmax::new(0), forward(extreme) => "nn.Softmax(0), extreme";
+            LogSoftmax::new(0), forward(m) => "nn.LogSoftmax(0), m";
+            Identity::default(), forward(m) => "nn.Identity(), m";
+            Flatten::default(), forward(cube) => "nn.Flatten(), cube";
+            Unflatten::new(1, sizes(&[2, 2])), forward(m) => "nn.Unflatten(1, (2, 2)), m";
+            PixelShuffle::new(2), forward(image) => "nn.PixelShuffle(2), image";
+            PixelUnshuffle::new(2), forward(image) => "nn.PixelUnshuffle(2), image";
+            Upsample::by(3), forward(line) => "nn.Upsample(scale_factor=3), line";
+            Upsample::to(sizes(&[3, 5])).mode(Interpolation::Linear).align_corners(true), forward(image) => "nn.Upsample((3, 5), None, 'bilinear', True), image";
+            Sequential::new().with(Linear::new(4, 3)?).with(Tanh).with(Linear::new(3, 2)?), forward(m) => "nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 2)), m";
+
+            RnnCell::new(2, 4), forward(pairs, Some(m)) => "nn.RNNCell(2, 4), pairs, m";
+            RnnCell::builder(4, 2).relu(true).bias(false).build(), forward(m, None) => "nn.RNNCell(4, 2, False, 'relu'), m";
+            GruCell::new(4, 2), forward(turned, Some(pairs)) => "nn.GRUCell(4, 2), turned, pairs";
+            LstmCell::new(2, 4), forward(pairs, Some(&pair(m, n))) => "nn.LSTMCell(2, 4), pairs, (m, n)";
+            LstmCell::new(4, 2), forward(m, None) => "nn.LSTMCell(4, 2), m";
+            Rnn::new(4, 2), forward(cube, None) => "nn.RNN(4, 2), cube";
+            Rnn::builder(4, 3).relu(true).layers(2).bias(false).build(), forward(frames, Some(state)) => "nn.RNN(4, 3, 2, 'relu', False), frames, state";
+            Gru::builder(4, 3).bidirectional(true).batch_first(true).build(), forward(cube, Some(state)) => "nn.GRU(4, 3, batch_first=True, bidirectional=True), cube, state";
+            Gru::builder(4, 2).bidirectional(true).build(), forward_padded(frames, sizes(&[2, 4]), None) => "Packed(nn.GRU(4, 2, bidirectional=True)), frames, [2, 4]";
+            Lstm::new(4, 2), forward(cube, None) => "nn.LSTM(4, 2), cube";
+            Lstm::builder(4, 2).layers(2).bidirectional(true).build(), forward(cube, None) => "nn.LSTM(4, 2, 2, bidirectional=True), cube";
+            Lstm::builder(4, 3).layers(2).proj_size(2).build(), forward(frames, Some(&pair(narrow_state, state))) => "nn.LSTM(4, 3, 2, proj_size=2), frames, (narrow_state, state)";
+            Lstm::builder(4, 3).layers(2).batch_first(true).build(), forward_padded(cube, sizes(&[1, 3]), Some(&pair(state, other_state))) => "Packed(nn.LSTM(4, 3, 2, batch_first=True)), cube, [1, 3], (state, other_state)";
+
+            MultiheadAttention::new(4, 2), forward(cube, cube, cube, Masks::default()) => "nn.MultiheadAttention(4, 2), cube, cube, cube, need_weights=False";
+            MultiheadAttention::new(4, 2), forward(m, n, turned, Masks::default().causal(true)) => "nn.MultiheadAttention(4, 2), m, n, turned, None, False, future(3)";
+            MultiheadAttention::builder(4, 1).batch_first(true).bias(false).build(), forward(cube, cube, cube, Masks::default().key_padding(padded).causal(true)) => "nn.MultiheadAttention(4, 1, 0, False, batch_first=True), cube, cube, cube, padded, False, future(3)";
+            MultiheadAttention::new(4, 2), forward_with_weights(m, n, n, Masks::default().attention(square)) => "nn.MultiheadAttention(4, 2), m, n, n, None, True, square, False";
+            MultiheadAttention::builder(4, 2).kdim(2).vdim(2).batch_first(true).build(), forward_with_weights(cube, tall, tall, Masks::default().attention(hidden)) => "nn.MultiheadAttention(4, 2, kdim=2, vdim=2, batch_first=True), cube, tall, tall, None, True, hidden, False";
+            TransformerEncoderLayer::builder(4, 2).feedforward(3).dropout(0.0).build(), forward(cube, Masks::default()) => "nn.TransformerEncoderLayer(4, 2, 3, 0), cube";
+            TransformerEncoderLayer::builder(4, 2).feedforward(3).dropout(0.0).activation(GELU).eps(0.1).batch_first(true).norm_first(true).bias(false).build(), forward(cube, Masks::default().key_padding(padded)) => "nn.TransformerEncoderLayer(4, 2, 3, 0, 'gelu', 0.1, True, True, False), cube, None, padded";
+            TransformerDecoderLayer::builder(4, 2).feedforward(3).dropout(0.0).build(), forward(m, n, Masks::default().causal(true), Masks::default().attention(square)) => "nn.TransformerDecoderLayer(4, 2, 3, 0), m, n, future(3), square";
+            TransformerDecoderLayer::builder(4, 1).feedforward(3).dropout(0.0).norm_first(true).build(), forward(frames, frames, Masks::default(), Masks::default()) => "nn.TransformerDecoderLayer(4, 1, 3, 0, norm_first=True), frames, frames";
+            RotaryEmbedding::new(8), forward(queries) => "Rotary(8, 10000, False), queries, torch.arange(3)";
+            RotaryEmbedding::builder(2).base(10.0).build(), forward_at(k, sorted) => "Rotary(2, 10, False), k, sorted";
+            RotaryEmbedding::builder(4).base(50.0).interleaved(true).build(), forward(queries) => "Rotary(4, 50, True), queries, torch.arange(3)";
+        }
+        Random layer {
+            Dropout::new(0.5), forward(m) => "nn.Dropout(0.5), m";
+            Dropout1d::new(0.5), forward(cube) => "nn.Dropout1d(0.5), cube";
+            Dropout2d::new(0.5), forward(image) => "nn.Dropout2d(0.5), image";
+            Dropout3d::new(0.5), forward(volume) => "nn.Dropout3d(0.5), volume";
+            Gru::builder(4, 2).layers(2).dropout(0.5).build(), forward(cube, None) => "nn.GRU(4, 2, 2, dropout=0.5), cube";
+            MultiheadAttention::builder(4, 2).dropout(0.5).build(), forward_with_weights(m, m, m, Masks::default()) => "nn.MultiheadAttention(4, 2, 0.5), m, m, m, average_attn_weights=False";
+            TransformerEncoderLayer::builder(4, 2).feedforward(3).build(), forward(cube, Masks::default()) => "nn.TransformerEncoderLayer(4, 2, 3), cube";
+        }
+        Exact optimizer {
+            Sgd::new(weights()?, 0.1) => "optim.SGD(weights, 0.1)";
+            Sgd::builder(weights()?, 0.05).momentum(0.8).weight_decay(0.1).build() => "optim.SGD(weights, 0.05, 0.8, weight_decay=0.1)";
+            Sgd::builder(weights()?, 0.05).momentum(0.8).nesterov(true).build() => "optim.SGD(weights, 0.05, 0.8, nesterov=True)";
+            Adam::new(weights()?, 0.1) => "optim.Adam(weights, 0.1)";
+            Adam::builder(weights()?, 0.1).betas((0.8, 0.5)).eps(0.01).weight_decay(0.1).amsgrad(true).build() => "optim.Adam(weights, 0.1, (0.8, 0.5), 0.01, 0.1, True)";
+            AdamW::new(weights()?, 0.1) => "optim.AdamW(weights, 0.1)";
+            AdamW::builder(weights()?, 0.1).betas((0.8, 0.5)).eps(0.01).weight_decay(0.5).amsgrad(true).build() => "optim.AdamW(weights, 0.1, (0.8, 0.5), 0.01, 0.5, True)";
+            RmsProp::new(weights()?, 0.01) => "optim.RMSprop(weights, 0.01)";
+            RmsProp::builder(weights()?, 0.01).alpha(0.8).eps(0.01).weight_decay(0.1).momentum(0.5).centered(true).build() => "optim.RMSprop(weights, 0.01, 0.8, 0.01, 0.1, 0.5, True)";
+            Adagrad::new(weights()?, 0.1) => "optim.Adagrad(weights, 0.1)";
+            Adagrad::builder(weights()?, 0.1).lr_decay(0.2).weight_decay(0.1).initial_accumulator_value(0.5).eps(0.01).build() => "optim.Adagrad(weights, 0.1, 0.2, 0.1, 0.5, 0.01)";
+            RAdam::new(weights()?, 0.1) => "optim.RAdam(weights, 0.1)";
+            RAdam::builder(weights()?, 0.1).betas((0.8, 0.9)).eps(0.01).weight_decay(0.1).build() => "optim.RAdam(weights, 0.1, (0.8, 0.9), 0.01, 0.1)";
+            RAdam::builder(weights()?, 0.1).betas((0.8, 0.5)).weight_decay(0.5).decoupled_weight_decay(true).build() => "optim.RAdam(weights, 0.1, (0.8, 0.5), 1e-8, 0.5, True)";
+            NAdam::new(weights()?, 0.1) => "optim.NAdam(weights, 0.1)";
+            NAdam::builder(weights()?, 0.1).betas((0.8, 0.9)).eps(0.01).weight_decay(0.5).momentum_decay(2.0).decoupled_weight_decay(true).build() => "optim.NAdam(weights, 0.1, (0.8, 0.9), 0.01, 0.5, 2, True)";
+        }
+        Coarse optimizer {
+            Muon::new(weights()?, 0.03) => "optim.Muon(weights, 0.03)";
+            Muon::builder(weights()?, 0.05).weight_decay(0.5).momentum(0.5).nesterov(false).ns_steps(2).scale(MuonScale::MatchRmsAdamW).build() => "optim.Muon(weights, 0.05, 0.5, 0.5, False, ns_steps=2, adjust_lr_fn='match_rms_adamw')";
+        }
+        Exact scaled {
+            Sgd::builder(weights()?, 0.1).momentum(0.8).build() => "optim.SGD(weights, 0.1, 0.8)";
+            AdamW::new(weights()?, 0.1) => "optim.AdamW(weights, 0.1)";
+            NAdam::new(weights()?, 0.1) => "optim.NAdam(weights, 0.1)";
+        }
+        Exact schedule {
+            Schedule::constant().warm_up(4) => "lambda o: warmed(o, 4, lr.ConstantLR, 1)";
+            Schedule::from_fn(HARMONIC) => "lambda o: lr.LambdaLR(o, lambda step: 1 / (step + 1))";
+            Schedule::stepwise(3, 0.5) => "lambda o: lr.StepLR(o, 3, 0.5)";
+            Schedule::stepwise(3, 0.5).warm_up(2) => "lambda o: warmed(o, 2, lr.StepLR, 3, 0.5)";
+            Schedule::multi_step(&[7_u64, 2, 7][..], 0.1) => "lambda o: lr.MultiStepLR(o, [2, 7, 7], 0.1)";
+            Schedule::exponential(0.8) => "lambda o: lr.ExponentialLR(o, 0.8)";
+            Schedule::linear(0.9, 0.2, 7) => "lambda o: lr.LinearLR(o, 0.9, 0.2, 7)";
+            Schedule::cosine(8, 0.01) => "lambda o: lr.CosineAnnealingLR(o, 8, 0.01)";
+            Schedule::cosine(8, 0.01).warm_up(3) => "lambda o: warmed(o, 3, lr.CosineAnnealingLR, 8, 0.01)";
+            Schedule::one_cycle(12, 0.3) => "lambda o: lr.OneCycleLR(o, [0.1, 2], 12, cycle_momentum=False)";
+        }
+        Exact plateau {
+            Schedule::plateau(Plateau::default().patience(1)) => "patience=1";
+            Schedule::plateau(Plateau::default().patience(0).factor(0.5).threshold(0.05).cooldown(2).min_lr(0.03)) => "'min', 0.5, 0, 0.05, 'rel', 2, 0.03";
+            Schedule::plateau(Plateau::default().patience(2).maximize(true)) => "'max', patience=2";
+        }
+    }
+}
