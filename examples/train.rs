@@ -3,7 +3,6 @@
 //! With no arguments it learns the bundled UCI digits. `--data` takes a folder of IDX files, such
 //! as Fashion-MNIST's.
 
-use std::f64::consts::PI;
 use std::io::{self, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -12,7 +11,7 @@ use std::time::Instant;
 use clap::Parser;
 use flodl::data::TensorLoader;
 use flodl::nn::{BatchNorm2d, Conv2d, Dropout, Flatten, Linear, MaxPool2d, Relu, Sequential};
-use flodl::optim::AdamW;
+use flodl::optim::{AdamW, Schedule};
 use flodl::prelude::*;
 use flodl::{CudaEvent, INFER, nn::cross_entropy};
 
@@ -88,14 +87,15 @@ fn train(args: &Args) -> Fallible<()> {
     let mut step = CompiledStep::new();
 
     let steps = loader.len();
+    let total = steps.saturating_mul(epochs).max(1) as u64;
+    let mut schedule =
+        Schedule::cosine(total - total / 20, 0.0).warm_up(total / 20).start(&mut optimizer)?;
     for epoch in 0..epochs {
         let stopwatch = Stopwatch::start(device)?;
         // Summed on the device: reading each loss would make every step wait for the GPU.
         let loss_sum = Tensor::zeros(&[], device.into())?;
         for (index, batch) in loader.epoch().enumerate() {
             let (images, labels) = batch?;
-            let progress = (epoch as f64 + (index + 1) as f64 / steps as f64) / epochs as f64;
-            optimizer.set_lr(rate(progress))?;
             let loss = step.run([&images, &labels], |[images, labels]| {
                 optimizer.zero_grad();
                 let loss = cross_entropy(&net.forward(images)?, labels)?;
@@ -103,6 +103,7 @@ fn train(args: &Args) -> Fallible<()> {
                 optimizer.step()?;
                 Ok(loss)
             })?;
+            schedule.step(&mut optimizer)?;
             loss_sum.add_(loss)?;
             if index % 10 == 0 && io::stderr().is_terminal() {
                 eprint!("epoch {:2}/{epochs}  step {index}/{steps}\r", epoch + 1);
@@ -121,11 +122,6 @@ fn train(args: &Args) -> Fallible<()> {
         correct += guesses.eq(labels)?.sum(..)?.item::<i64>()?;
     }
     Ok(writeln!(out, "test accuracy {:.4}", correct as f64 / test.labels.numel() as f64)?)
-}
-
-/// Rises for the first twentieth of the run, and falls along a cosine to zero.
-fn rate(progress: f64) -> f64 {
-    PEAK_RATE * (20.0 * progress).min(1.0) * (1.0 + (PI * progress).cos()) / 2.0
 }
 
 /// The host runs ahead of a GPU, so there the time comes from events in the GPU's own queue.

@@ -1,5 +1,8 @@
 //! flodl's side of the training benchmark. It measures and prints as `pytorch_steps.py` does.
 
+mod gpt;
+mod resnet;
+mod small;
 mod workloads;
 
 use std::time::Instant;
@@ -35,7 +38,7 @@ fn main() -> Result<()> {
     flodl::backend::set_cudnn_benchmark(true)?;
     let all = Workload::value_variants();
     for &workload in if args.workloads.is_empty() { all } else { &args.workloads } {
-        for &mode in &args.modes {
+        for &mode in args.modes.iter().filter(|&&mode| workload.has(mode)) {
             flodl::manual_seed(0)?;
             if device.is_cuda() {
                 cuda::empty_cache()?;
@@ -44,6 +47,7 @@ fn main() -> Result<()> {
             let mut line = json!({ "workload": name(workload), "mode": name(mode) });
             let start = Instant::now();
             let training = &mut Training::new(workload, mode, device)?;
+            line["parameters"] = json!(training.parameters());
             match args.memory {
                 None => measure_time(training, device, start, &mut line)?,
                 Some(steps) => measure_memory(training, device, steps, &mut line)?,

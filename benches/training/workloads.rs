@@ -1,63 +1,92 @@
-//! The models and batches of `pytorch_steps.py`, from ordinary layers.
+//! The workloads of `pytorch_steps.py`, and a training step on each.
 
 use clap::ValueEnum;
-use flodl::nn::{BatchNorm2d, Conv2d, Flatten, Linear, MaxPool2d, Relu, Sequential, cross_entropy};
+use flodl::data::{Loader, from_fn};
+use flodl::nn::{Layer, cross_entropy};
 use flodl::optim::AdamW;
 use flodl::prelude::*;
+use flodl::{MemoryFormat, SharedTensor};
+
+use crate::gpt::Gpt;
+use crate::resnet::resnet50;
+use crate::small::{Recurrent, convnet, mlp};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Workload {
     Mlp,
     Convnet,
+    Recurrent,
+    CharGpt,
+    Gpt2,
+    Resnet50,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Mode {
     Eager,
     Compiled,
+    /// Compiled, with a loader that makes each batch from samples in host memory; resnet50 only
+    Loaded,
 }
 
+type Batches = Box<dyn Iterator<Item = Result<(Tensor, Tensor)>>>;
+
 impl Workload {
-    fn model(self) -> Result<Sequential> {
+    fn model(self) -> Result<Box<dyn Layer>> {
         Ok(match self {
-            Self::Mlp => Sequential::new()
-                .with(Linear::new(784, 512)?)
-                .with(Relu)
-                .with(Linear::new(512, 512)?)
-                .with(Relu)
-                .with(Linear::new(512, 10)?),
-            Self::Convnet => Sequential::new()
-                .with(conv_block(1, 32)?)
-                .with(conv_block(32, 64)?)
-                .with(Flatten)
-                .with(Linear::new(64 * 7 * 7, 128)?)
-                .with(Relu)
-                .with(Linear::new(128, 10)?),
+            Self::Mlp => Box::new(mlp()?),
+            Self::Convnet => Box::new(convnet()?),
+            Self::Recurrent => Box::new(Recurrent::new(256)?),
+            Self::CharGpt => Box::new(Gpt::new(65, 256, 384, 6, 6)?),
+            Self::Gpt2 => Box::new(Gpt::new(50304, 1024, 768, 12, 12)?),
+            Self::Resnet50 => Box::new(resnet50()?),
         })
     }
 
-    fn batch(self, device: Device) -> Result<[Tensor; 2]> {
-        let shape: &[usize] = match self {
-            Self::Mlp => &[128, 784],
-            Self::Convnet => &[128, 1, 28, 28],
-        };
-        Ok([Tensor::randn(shape, device.into())?, Tensor::randint(0, 10, &[128], device)?])
+    fn batch(self, device: Device) -> Result<(Tensor, Tensor)> {
+        let real = |shape: &[usize]| Tensor::randn(shape, device.into());
+        let below = |classes, shape: &[usize]| Tensor::randint(0, classes, shape, device);
+        Ok(match self {
+            Self::Mlp => (real(&[128, 784])?, below(10, &[128])?),
+            Self::Convnet => (real(&[128, 1, 28, 28])?, below(10, &[128])?),
+            Self::Recurrent => (real(&[32, 64, 256])?, below(10, &[64])?),
+            Self::CharGpt => (below(65, &[64, 256])?, below(65, &[64 * 256])?),
+            Self::Gpt2 => (below(50304, &[16, 1024])?, below(50304, &[16 * 1024])?),
+            Self::Resnet50 => {
+                let images = real(&[128, 3, 224, 224])?.to_format(MemoryFormat::ChannelsLast)?;
+                (images, below(1000, &[128])?)
+            }
+        })
+    }
+
+    fn precision(self, device: Device) -> DType {
+        let large = matches!(self, Self::CharGpt | Self::Gpt2 | Self::Resnet50);
+        if large && device.is_cuda() { DType::BF16 } else { DType::F32 }
+    }
+
+    pub fn has(self, mode: Mode) -> bool {
+        mode != Mode::Loaded || matches!(self, Self::Resnet50)
     }
 }
 
-fn conv_block(from: usize, to: usize) -> Result<Sequential> {
-    Ok(Sequential::new()
-        .with(Conv2d::builder(from, to, 3).padding(1).build()?)
-        .with(BatchNorm2d::new(to)?)
-        .with(Relu)
-        .with(MaxPool2d::new(2)))
+/// Shuffled batches like resnet50's, from far more `f32` images than the CPU's caches hold.
+fn loaded_images(device: Device) -> Result<Batches> {
+    const DISTINCT: usize = 2048;
+    let pixels = SharedTensor::new(Tensor::randn(&[DISTINCT, 224, 224, 3], Default::default())?)?;
+    let dataset = from_fn(1 << 20, move |index| Ok((pixels.row(index % DISTINCT)?, index % 1000)));
+    let loader = Loader::with_collate(dataset, 128, |samples| {
+        let (images, labels): (Tensor, Tensor) = flodl::data::Collate::collate(samples)?;
+        Ok((images.permute(&[0, 3, 1, 2])?, labels))
+    })?;
+    Ok(Box::new(loader.shuffle(0).device(device).epoch()))
 }
 
-/// A workload in training, on two resident batches in turn.
+/// A workload in training, on two resident batches in turn unless they are loaded.
 pub struct Training {
-    model: Sequential,
+    model: Box<dyn Layer>,
+    precision: DType,
     optimizer: AdamW,
-    batches: [[Tensor; 2]; 2],
+    batches: Batches,
     compiled: Option<CompiledStep>,
 }
 
@@ -65,26 +94,38 @@ impl Training {
     pub fn new(workload: Workload, mode: Mode, device: Device) -> Result<Self> {
         let model = workload.model()?;
         model.move_to(device)?;
+        let batches = match mode {
+            Mode::Loaded => loaded_images(device)?,
+            _ => Box::new(
+                [workload.batch(device)?, workload.batch(device)?].into_iter().cycle().map(Ok),
+            ),
+        };
         Ok(Self {
             optimizer: AdamW::new(model.parameters(), 1e-3)?,
+            precision: workload.precision(device),
             model,
-            batches: [workload.batch(device)?, workload.batch(device)?],
-            compiled: matches!(mode, Mode::Compiled).then(CompiledStep::new),
+            batches,
+            compiled: (mode != Mode::Eager).then(CompiledStep::new),
         })
     }
 
     pub fn step(&mut self) -> Result<Tensor> {
-        self.batches.swap(0, 1);
+        let (input, labels) = self.batches.next().expect("there are more batches than steps")?;
         let mut learn = |[input, labels]: [&Tensor; 2]| {
             self.optimizer.zero_grad();
-            let loss = cross_entropy(&self.model.forward(input)?, labels)?;
+            let loss =
+                autocast(self.precision, || cross_entropy(&self.model.forward(input)?, labels))?;
             loss.backward()?;
             self.optimizer.step()?;
             Ok(loss)
         };
         match &mut self.compiled {
-            Some(compiled) => compiled.run(self.batches[0].each_ref(), learn),
-            None => learn(self.batches[0].each_ref()),
+            Some(compiled) => compiled.run([&input, &labels], learn),
+            None => learn([&input, &labels]),
         }
+    }
+
+    pub fn parameters(&self) -> usize {
+        self.model.summary().parameters
     }
 }

@@ -1,8 +1,8 @@
 //! No index or label out of range passes silently, and operators can be called by name.
 
-use flodl::nn::{cross_entropy, ctc_loss, nll_loss};
+use flodl::nn::{Embedding, EmbeddingBag, binary_cross_entropy, cross_entropy, ctc_loss, nll_loss};
 use flodl::testing::{assert_close, test_opts};
-use flodl::{ErrorKind, OpValue, Reduce, Result, Tensor, call_op};
+use flodl::{ErrorKind, Module, OpValue, Reduce, Result, Tensor, call_op};
 use serial_test::serial;
 
 use crate::{assert_fails, child, tensor};
@@ -15,6 +15,8 @@ fn a_bad_index_is_an_error_at_its_own_line() -> Result<()> {
         return Ok(());
     }
     let x = Tensor::ones(&[3, 3], test_opts())?;
+    let (rows, bags) = (Embedding::new(3, 2)?, EmbeddingBag::new(3, 2)?);
+    (&rows, &bags).move_to(x.device())?;
     for bad in [9, -10, 1 << 32, i64::MAX, i64::MIN] {
         let (list, table) = (tensor(&[0, bad, 1], &[3]), tensor(&[0, bad, 1], &[3, 1]));
         let results = [
@@ -30,6 +32,7 @@ fn a_bad_index_is_an_error_at_its_own_line() -> Result<()> {
             x.get((.., &list)),
             x.set_(&list, 1).map(|()| x.clone()),
             list.embedding(&x),
+            rows.forward(&list),
             list.one_hot(3),
             cross_entropy(&x, &list),
             nll_loss(&x, &list),
@@ -43,6 +46,14 @@ fn a_bad_index_is_an_error_at_its_own_line() -> Result<()> {
                 "{error}"
             );
         }
+        assert_fails(bags.forward(&table), ErrorKind::InvalidArgument, &["each index"]);
+        let offsets = bags.forward_with(&list.zeros_like()?, &list, None);
+        assert_fails(offsets, ErrorKind::InvalidArgument, &["offsets"]);
+    }
+    for bad in [-x.clone(), &x * f64::NAN] {
+        let bad = bad?;
+        assert!(bad.bernoulli().is_err() && bad.multinomial(1, true).is_err());
+        assert!(binary_cross_entropy(&bad, &x).is_err() && binary_cross_entropy(&x, &bad).is_err());
     }
     let ignored = tensor(&[0_i64, -100, 2], &[3]);
     assert_close(&cross_entropy(&x, &ignored)?, &tensor(&[3_f32.ln()], &[]));

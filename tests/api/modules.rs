@@ -1,8 +1,11 @@
 //! `#[derive(Module)]` and what rests on it.
 
-use flodl::nn::{Dropout, Linear};
+use std::collections::{BTreeMap, HashMap};
+
+use flodl::nn::{Conv2d, Dropout, Linear};
+use flodl::optim::{Adam, Optimizer};
 use flodl::testing::{assert_close, test_device};
-use flodl::{Buffer, DType, ErrorKind, Mode, Module, Parameter, Result, Tensor};
+use flodl::{Buffer, DType, ErrorKind, MemoryFormat, Mode, Module, Parameter, Result, Tensor};
 use serial_test::serial;
 
 use crate::assert_fails;
@@ -125,5 +128,84 @@ fn a_frozen_part_gets_no_gradient() -> Result<()> {
     first.unfreeze()?;
     learn()?;
     assert!(first.weight.grad().is_some());
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn maps_name_their_values_in_the_order_of_their_keys() -> Result<()> {
+    let entries = || {
+        ["text", "audio", "image"]
+            .map(|key| (key, Linear::builder(1, 1).bias(false).build().unwrap()))
+    };
+    let maps = (HashMap::from(entries()), BTreeMap::from(entries()));
+    let keys: Vec<_> = maps.named_parameters().into_iter().map(|(key, _)| key).collect();
+    let expected =
+        "0.audio.weight 0.image.weight 0.text.weight 1.audio.weight 1.image.weight 1.text.weight";
+    assert_eq!(keys.join(" "), expected);
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn a_prefix_freezes_whole_names_and_must_match_something() -> Result<()> {
+    let layers = (0..11).map(|_| Linear::new(1, 1)).collect::<Result<Vec<_>>>()?;
+    let frozen = || {
+        let all = layers.named_parameters().into_iter();
+        Vec::from_iter(all.filter(|(_, parameter)| !parameter.requires_grad()).map(|(key, _)| key))
+    };
+    layers.freeze_prefix("1")?;
+    layers.freeze_prefix("2.")?;
+    layers.unfreeze_prefix("2.bias")?;
+    assert_eq!(frozen(), ["1.weight", "1.bias", "2.weight"]);
+    assert_fails(layers.freeze_prefix("1.weigh"), ErrorKind::InvalidArgument, &["1.weigh"]);
+
+    let tied = net()?;
+    tied.freeze_prefix("tied")?;
+    assert!(!tied.blocks[0].0.weight.requires_grad());
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn a_model_trains_the_same_with_its_channels_last() -> Result<()> {
+    let run = |format| -> Result<(Tensor, Vec<usize>)> {
+        flodl::manual_seed(0)?;
+        let conv = Conv2d::new(3, 4, 2)?;
+        let mut optimizer = Adam::new(conv.parameters(), 0.1)?;
+        let x = Tensor::randn(&[2, 3, 4, 4], Default::default())?;
+        for step in 0..4 {
+            conv.forward(&x)?.sin()?.sum(..)?.backward()?;
+            if step == 1 {
+                conv.lay_out_as(format)?;
+            }
+            optimizer.step()?;
+        }
+        Ok((conv.weight.detach()?, conv.forward(&x)?.strides()))
+    };
+    let (plain, last) = (run(MemoryFormat::Contiguous)?, run(MemoryFormat::ChannelsLast)?);
+    assert_close(&last.0, &plain.0);
+    assert_eq!((plain.1, last.1), (vec![36, 9, 3, 1], vec![36, 1, 12, 4]));
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn a_summary_counts_tied_parameters_once_and_marks_frozen_ones() -> Result<()> {
+    let net = net()?;
+    net.heads.freeze()?;
+    let table = "\
+key              type               parameters  shapes
+blocks           Vec<Pair<Linear>>           8
+blocks.0         Pair<Linear>                8
+blocks.0.0       Linear                      4  weight [2, 2]
+blocks.0.second  Linear                      4  weight [2, 2]
+heads            [Box<Head>; 2]              3
+heads.0          Head                        0
+heads.1          Head                        3  type [3] (frozen)
+tied             Parameter                   0  [2, 2] (tied)
+dropout          Dropout                     0
+11 parameters, 8 of them trained; 0.1 KiB with the buffers";
+    assert_eq!(net.summary().to_string(), table);
     Ok(())
 }

@@ -56,6 +56,12 @@ impl Sequential {
     }
 }
 
+impl<L: Layer + 'static> FromIterator<L> for Sequential {
+    fn from_iter<I: IntoIterator<Item = L>>(layers: I) -> Self {
+        layers.into_iter().fold(Self::new(), Self::with)
+    }
+}
+
 impl Module for Sequential {
     fn visit(&self, visitor: &mut Visitor<'_>) {
         self.0.visit(visitor);

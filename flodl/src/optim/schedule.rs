@@ -127,6 +127,7 @@ impl Schedule {
             let site = Site::here("Schedule::report");
             return Err(site.error(ErrorKind::InvalidArgument, "only a plateau takes metrics"));
         };
+        self.admit_new_groups(optimizer);
         if self.steps >= self.settings.warm_up && self.reports.add(metric, &plateau) {
             self.bases.iter_mut().for_each(|lr| *lr = plateau.cut(*lr));
         }
@@ -138,9 +139,13 @@ impl Schedule {
         self.steps
     }
 
+    fn admit_new_groups(&mut self, optimizer: &(impl Optimizer + ?Sized)) {
+        self.bases.extend(optimizer.lrs().into_iter().skip(self.bases.len()));
+    }
+
     #[track_caller]
     fn set(&mut self, steps: u64, optimizer: &mut (impl Optimizer + ?Sized)) -> Result<()> {
-        self.bases.extend(optimizer.lrs().into_iter().skip(self.bases.len()));
+        self.admit_new_groups(optimizer);
         let ScheduleBuilder { curve, warm_up, .. } = &self.settings;
         let warmth = ((steps as f64 + 1.0) / (*warm_up as f64 + 1.0)).min(1.0);
         let lr = |&base: &f64| warmth * curve(base, steps.saturating_sub(*warm_up));

@@ -1,0 +1,182 @@
+//! Groups, rules of one's own, accumulation and averaging. `parity` has the algorithms.
+
+use flodl::nn::{Linear, mse_loss};
+use flodl::optim::*;
+use flodl::prelude::*;
+use flodl::testing::{assert_close, test_device, test_opts};
+use flodl::{ErrorKind, Parameter};
+use serial_test::serial;
+
+use crate::assert_fails;
+
+fn one() -> Result<Parameter> {
+    Parameter::new(Tensor::ones(&[1], test_opts())?)
+}
+
+#[track_caller]
+fn assert_values(parameters: &[Parameter], expected: &[f32]) {
+    assert_close(&Tensor::cat(parameters, 0).unwrap(), &crate::tensor(expected, &[expected.len()]));
+}
+
+#[test]
+#[serial]
+fn a_group_has_the_first_ones_settings_but_for_its_own() -> Result<()> {
+    let all = [one()?, one()?, one()?, one()?];
+    let mut first = Sgd::builder([all[0].clone()], 0.1).weight_decay(1.0).build()?;
+    first.add_group([all[1].clone()], |group| group.lr(0.25))?;
+    first.add_group([all[2].clone()], |group| group.weight_decay(0.0))?;
+    let twice = first.add_group([all[3].clone(), all[1].clone()], |group| group);
+    assert_fails(twice, ErrorKind::InvalidArgument, &["two groups"]);
+    let mut both = (first, Adam::new([all[3].clone()], 0.5)?);
+    Tensor::cat(&all, 0)?.sum(..)?.backward()?;
+    both.step()?;
+    assert_values(&all, &[0.8, 0.5, 0.9, 0.5]);
+
+    assert_fails(both.set_lrs(&[0.0, 0.0, 0.0, -1.0]), ErrorKind::InvalidArgument, &["-1"]);
+    assert_fails(both.set_lrs(&[0.0]), ErrorKind::Shape, &["1 rates for 4"]);
+    assert_eq!(both.lrs(), [0.1, 0.25, 0.1, 0.5]);
+    both.zero_grad();
+    assert!(all.iter().all(|parameter| parameter.grad().is_none()));
+    Ok(())
+}
+
+/// Adds up the gradients, and steps by their mean so far.
+#[derive(Clone, Default)]
+pub struct MeanSoFar;
+
+impl Rule for MeanSoFar {
+    fn first_state(&self, parameter: &Tensor) -> Result<State> {
+        Ok(vec![("sum", parameter.zeros_like()?)])
+    }
+
+    fn apply(&self, update: &Update<'_>) -> Result<()> {
+        for (at, sum) in update.state("sum")?.iter().enumerate() {
+            sum.add_(&update.grads[at])?;
+            update.parameters[at].sub_((sum / &update.steps[at])? * update.lr)?;
+        }
+        Ok(())
+    }
+}
+
+#[test]
+#[serial]
+fn a_skipped_step_of_a_rule_of_ones_own_leaves_no_trace() -> Result<()> {
+    let x = one()?;
+    let mut optimizer = Stepper::<MeanSoFar>::new([x.clone()], 0.5)?;
+    for (grad, skip) in [(f64::NAN, 1), (1.0, 0), (f64::INFINITY, 1), (3.0, 0)] {
+        x.set_grad(&x.full_like(grad)?)?;
+        optimizer.step_unless(&Tensor::full(&[], skip, test_opts())?)?;
+    }
+    assert_values(&[x], &[1.0 - 0.5 - 1.0]);
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn a_fused_kernel_is_not_given_state_of_another_size() -> Result<()> {
+    #[derive(Clone, Default)]
+    struct Stingy;
+
+    impl Rule for Stingy {
+        fn first_state(&self, parameter: &Tensor) -> Result<State> {
+            AdamRule::default().first_state(&parameter.narrow(0, 0, 0)?)
+        }
+
+        fn apply(&self, update: &Update<'_>) -> Result<()> {
+            AdamRule::default().apply(update)
+        }
+    }
+
+    let x = one()?;
+    x.sum(..)?.backward()?;
+    assert_fails(Stepper::<Stingy>::new([x], 0.1)?.step(), ErrorKind::Shape, &["exp_avg"]);
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn every_step_spoils_a_graph_that_needs_the_old_values() -> Result<()> {
+    let x = Parameter::new(Tensor::ones(&[1, 1], test_opts())?)?;
+    for make in crate::compiled_toolkit::OPTIMIZERS {
+        x.sum(..)?.backward()?;
+        let stale = x.square()?;
+        make(vec![x.clone()])?.step()?;
+        assert_fails(stale.backward(), ErrorKind::Autograd, &["modified"]);
+    }
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn uneven_parts_accumulate_to_the_whole_batchs_gradient() -> Result<()> {
+    let net = Linear::new(3, 2)?;
+    net.move_to(test_device())?;
+    let (x, y) = (Tensor::randn(&[7, 3], test_opts())?, Tensor::randn(&[7, 2], test_opts())?);
+    let whole = mse_loss(&net.forward(&x)?, &y)?;
+    whole.backward()?;
+    let expected = net.weight.grad().unwrap();
+    for parts in [1, 3, 100] {
+        net.weight.clear_grad();
+        assert_close(&accumulate([&x, &y], parts, |[x, y]| mse_loss(&net.forward(x)?, y))?, &whole);
+        assert_close(&net.weight.grad().unwrap(), &expected);
+    }
+    assert_fails(accumulate([&x, &expected], 2, |[x, _]| x.sum(..)), ErrorKind::Shape, &["[7, 3]"]);
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn an_average_is_lent_to_the_model_and_taken_back_after_an_error_too() -> Result<()> {
+    let model = [one()?];
+    model.cast_to(DType::BF16)?;
+    let average = WeightAverage::exponential(&model, 0.999)?;
+    average.update()?;
+    no_grad(|| model[0].fill_(2))?;
+    (0..100).try_for_each(|_| average.update())?;
+    let failed = average.scope(|| {
+        // In bf16 itself, a thousandth would never have moved it.
+        assert_eq!(model[0].to_dtype(DType::F32)?.item::<f32>()?, 1.09375);
+        model[0].dims::<5>()
+    });
+    assert_fails(failed, ErrorKind::Shape, &[]);
+    assert_eq!(model[0].to_dtype(DType::F32)?.item::<f32>()?, 2.0);
+    average.copy_to_model()?;
+    assert_eq!(model[0].to_dtype(DType::F32)?.item::<f32>()?, 1.09375);
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn senseless_settings_are_refused() -> Result<()> {
+    let kind = ErrorKind::InvalidArgument;
+    assert_fails(Muon::new([one()?], 0.1), ErrorKind::Shape, &["only matrices", "f32[1]"]);
+    assert_fails(Sgd::builder([one()?], 0.1).nesterov(true).build(), kind, &["momentum"]);
+    assert_fails(RmsProp::builder([one()?], 0.1).alpha(-1.0).build(), kind, &["alpha is -1"]);
+    assert_fails(GradScaler::builder(test_device()).growth_factor(0.5).build(), kind, &["growth"]);
+    assert_fails(clip_grad_norm(&[one()?], f64::NAN), kind, &["NaN"]);
+
+    let mut optimizer = Sgd::new([one()?], 0.1)?;
+    assert_fails(Schedule::stepwise(0, 0.5).start(&mut optimizer), kind, &["period"]);
+    assert_fails(Schedule::from_fn(|_| f64::NAN).start(&mut optimizer), kind, &["NaN"]);
+    let mut schedule = Schedule::constant().start(&mut optimizer)?;
+    assert_fails(schedule.report(1.0, &mut optimizer), kind, &["plateau"]);
+    assert_eq!(optimizer.lr(), 0.1);
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn a_plateau_waits_for_its_warm_up_and_a_late_group_joins() -> Result<()> {
+    let mut optimizer = Sgd::new([one()?], 1.0)?;
+    let halving = Plateau::default().patience(0).factor(0.5);
+    let mut schedule = Schedule::plateau(halving).warm_up(3).start(&mut optimizer)?;
+    for expected in [0.25, 0.5, 0.75, 1.0, 0.5] {
+        schedule.report(1.0, &mut optimizer)?;
+        assert_eq!(optimizer.lr(), expected);
+        schedule.step(&mut optimizer)?;
+    }
+    optimizer.add_group([one()?], |group| group.lr(8.0))?;
+    schedule.report(1.0, &mut optimizer)?;
+    assert_eq!(optimizer.lrs(), [0.25, 4.0]);
+    Ok(())
+}
