@@ -13,7 +13,11 @@ namespace {
 // libtorch has only a guard for this mode. One that is never destroyed is a setter.
 void set_inference(bool on) {
   alignas(c10::InferenceMode) std::byte guard[sizeof(c10::InferenceMode)];
+  c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  const bool threaded = state.get_multithreading_enabled();
   new (guard) c10::InferenceMode(on);
+  // The guard sets this too, which would hand the rest of a backward pass to other threads.
+  state.set_multithreading_enabled(threaded);
 }
 
 void set_autocast(bool on) {

@@ -209,21 +209,11 @@ impl Alphabet {
 /// UTF-8, or UTF-16 with a byte order mark, with any line ends.
 fn read_text(path: &Path) -> Fallible<String> {
     let bytes = std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, rest) = bytes.as_chunks();
-        String::from_utf16(&Vec::from_iter(pairs.iter().copied().map(unit)))
-            .ok()
-            .filter(|_| rest.is_empty())
-    };
-    let text = match bytes[..] {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => str::from_utf8(&bytes).ok().map(str::to_owned),
-    };
-    let text = text.filter(|text| !text.contains('\0'));
-    let text =
-        text.ok_or_else(|| format!("{} is not text in UTF-8; save it so", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed || text.contains('\0') {
+        Err(format!("{} is not text in UTF-8; save it so", path.display()))?;
+    }
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// Leaves the model with the weights that did best in validation, and returns their loss.

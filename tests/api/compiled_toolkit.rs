@@ -14,7 +14,7 @@ use crate::child;
 use crate::optimizers::MeanSoFar;
 use crate::trainee::{Net, assert_graphs, batch, matches_eager};
 
-type Maker = fn(Vec<Parameter>) -> Result<Box<dyn Optimizer>>;
+pub type Maker = fn(Vec<Parameter>) -> Result<Box<dyn Optimizer>>;
 
 pub const OPTIMIZERS: [Maker; 9] = [
     |all| Ok(Box::new(Sgd::builder(all, 0.01).momentum(0.9).nesterov(true).build()?)),
@@ -158,7 +158,7 @@ fn sequence_layers_are_replayed_and_cudnn_has_no_complaint() -> Result<()> {
             let encoder = TransformerEncoderLayer::builder(16, 2).feedforward(8).build()?;
             let model = (
                 Lstm::builder(8, 8).bidirectional(true).build()?,
-                Gru::new(16, 16)?,
+                Gru::builder(16, 16).layers(2).dropout(0.2).build()?,
                 encoder,
                 EmbeddingBag::new(5, 8)?,
             );

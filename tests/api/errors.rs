@@ -83,8 +83,8 @@ fn absurd_sizes_and_settings() {
     check(image.dropout(f64::NAN, true), InvalidArgument, "dropout", &["NaN"]);
     check(Dropout::new(1.5), InvalidArgument, "Dropout::new", &["1.5"]);
     let uneven = Conv2d::builder(3, 4, 3).groups(2);
-    check(uneven.build(), InvalidArgument, "Conv2d::new", &["2 groups"]);
-    check(Conv2d::new(3, 4, 0), InvalidArgument, "Conv2d::new", &["kernel"]);
+    check(uneven.build(), InvalidArgument, "Conv::new", &["2 groups"]);
+    check(Conv2d::new(3, 4, 0), InvalidArgument, "Conv::new", &["kernel"]);
     assert!(image.max_pool2d(0).is_err() && image.chunk(0, 0).is_err());
     let long = flodl::DType::I64.into();
     check(Tensor::arange(1.0, 2.0, 0.25, long), InvalidArgument, "arange", &["0.25"]);
@@ -103,7 +103,7 @@ fn a_layers_error_points_at_the_callers_line() -> Result<()> {
     }
     check(net.forward(&zeros(&[5, 4])), Shape, "linear", &["f32[5, 4]", "f32[2, 3]"]);
     check(conv.forward(&zeros(&[1, 2, 4, 4])), Shape, "conv2d", &["f32[1, 2, 4, 4]"]);
-    check(norm.forward(&zeros(&[5, 2])), Shape, "BatchNorm2d", &["[batch, 2, height, width]"]);
+    check(norm.forward(&zeros(&[5, 2])), Shape, "BatchNorm", &["[batch, 2, height, width]"]);
     check(norm.forward(&zeros(&[1, 2, 1, 1])), Shape, "batch_norm", &["more than one value"]);
     let matrix = zeros(&[2, 1]);
     let options = BatchNormOptions::default().running(Some((&matrix, &matrix)));

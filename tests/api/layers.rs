@@ -67,6 +67,10 @@ fn batch_norm_keeps_statistics_in_training_and_uses_them_in_evaluation() -> Resu
     assert_close(&layer.forward(&shaped([2.0, 6.0]))?, &shaped([0.0, 4.0 / deviation]));
     assert_eq!(layer.num_batches_tracked.as_ref().unwrap().item::<i64>()?, 1);
 
+    let mut lopsided = BatchNorm2d::new(1)?;
+    lopsided.bias = None;
+    assert!(lopsided.forward(&Tensor::ones(&[2, 1, 1, 1], Default::default())?).is_err());
+
     let bare = BatchNorm2d::builder(1).affine(false).track_running_stats(false).build()?;
     bare.eval();
     assert!(bare.state_dict()?.is_empty());

@@ -3,11 +3,12 @@
 use flodl::nn::{Linear, mse_loss};
 use flodl::optim::*;
 use flodl::prelude::*;
-use flodl::testing::{assert_close, test_device, test_opts};
+use flodl::testing::{assert_close, assert_close_within, test_device, test_opts};
 use flodl::{ErrorKind, Parameter};
 use serial_test::serial;
 
 use crate::assert_fails;
+use crate::compiled_toolkit::{Maker, OPTIMIZERS};
 
 fn one() -> Result<Parameter> {
     Parameter::new(Tensor::ones(&[1], test_opts())?)
@@ -97,7 +98,7 @@ fn a_fused_kernel_is_not_given_state_of_another_size() -> Result<()> {
 #[serial]
 fn every_step_spoils_a_graph_that_needs_the_old_values() -> Result<()> {
     let x = Parameter::new(Tensor::ones(&[1, 1], test_opts())?)?;
-    for make in crate::compiled_toolkit::OPTIMIZERS {
+    for make in OPTIMIZERS {
         x.sum(..)?.backward()?;
         let stale = x.square()?;
         make(vec![x.clone()])?.step()?;
@@ -178,5 +179,45 @@ fn a_plateau_waits_for_its_warm_up_and_a_late_group_joins() -> Result<()> {
     optimizer.add_group([one()?], |group| group.lr(8.0))?;
     schedule.report(1.0, &mut optimizer)?;
     assert_eq!(optimizer.lrs(), [0.25, 4.0]);
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn a_group_added_in_the_warm_up_gets_the_full_rate_in_the_end() -> Result<()> {
+    let mut optimizer = Sgd::new([one()?], 1.0)?;
+    let mut schedule = Schedule::constant().warm_up(3).start(&mut optimizer)?;
+    optimizer.add_group([one()?], |group| group)?;
+    (0..3).try_for_each(|_| schedule.step(&mut optimizer))?;
+    assert_eq!(optimizer.lrs(), [1.0, 1.0]);
+    Ok(())
+}
+
+/// Kernels treat whole vectors of elements apart from the last few, so the matrix has both.
+#[test]
+#[serial]
+fn every_element_of_a_long_parameter_is_trained_in_every_dtype() -> Result<()> {
+    let trained = |make: Maker, options: TensorOptions| -> Result<Tensor> {
+        let x = Parameter::new(Tensor::zeros(&[1, 70], options)?)?;
+        let mut optimizer = make(vec![x.clone()])?;
+        for skip in [0, 1, 0] {
+            x.set_grad(&x.ones_like()?)?;
+            optimizer.step_unless(&Tensor::full(&[], skip, options.dtype(DType::F32))?)?;
+        }
+        x.detach()?.to_dtype(DType::F64)
+    };
+    for (make, device) in
+        OPTIMIZERS.iter().flat_map(|&make| [(make, Device::Cpu), (make, test_device())])
+    {
+        let expected = trained(make, DType::F64.into())?;
+        for dtype in [DType::BF16, DType::F16, DType::F32, DType::F64] {
+            assert_close_within(
+                &trained(make, TensorOptions::from(device).dtype(dtype))?,
+                &expected,
+                0.05,
+                0.0,
+            );
+        }
+    }
     Ok(())
 }

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use flodl::autograd::{Function, GradOptions, checkpoint, grad, gradcheck};
+use flodl::nn::{Gru, Masks, MultiheadAttention};
 use flodl::prelude::*;
 use flodl::testing::{assert_close_within, cuda_test, test_device, test_opts};
 use flodl::{ErrorKind, Generator, cuda};
@@ -110,5 +111,45 @@ fn intermediate_results_are_not_kept() -> Result<()> {
     assert!(allocated()? < before + (1 << 20));
     let _plain = chain([&x])?;
     assert!(allocated()? > before + (56 << 20));
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn recurrent_dropout_self_attention_and_inner_gradients_are_repeated() -> Result<()> {
+    let _deterministic = Deterministic::new()?;
+    let grads = |recompute: bool| -> Result<Vec<Tensor>> {
+        flodl::manual_seed(2)?;
+        let net = Rc::new((
+            MultiheadAttention::new(4, 2)?,
+            Gru::builder(4, 4).layers(3).dropout(0.5).build()?,
+        ));
+        net.move_to(test_device())?;
+        let (x, held) = (Tensor::randn(&[5, 2, 4], test_opts())?.with_grad()?, net.clone());
+        let body = move |[q, k, v]: [&Tensor; 3]| {
+            let force = grad(&q.sin()?.sum(..)?, &[q], GradOptions::default().create_graph(true))?;
+            let heard = (held.0.forward(q, k, v, Masks::default())? * &force[0])?;
+            held.1.forward(&heard, None)?.0.square()?.sum(..)
+        };
+        if recompute { checkpoint([&x; 3], body) } else { body([&x; 3]) }?.backward()?;
+        Ok(net.parameters().iter().map(|p| p.grad().unwrap()).chain(x.grad()).collect())
+    };
+    grads(true)?.iter().zip(&grads(false)?).for_each(|(a, b)| assert_close_within(a, b, 0.0, 0.0));
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn the_pass_stays_on_its_thread_and_a_generator_of_the_bodys_is_refused() -> Result<()> {
+    let (x, caller) = (leaf()?, std::thread::current().id());
+    x.register_hook(move |_| {
+        assert_eq!(std::thread::current().id(), caller);
+        Ok(None)
+    })?;
+    checkpoint([&x], |[x]| x.exp()?.sin()?.sum(..))?.backward()?;
+
+    let own = Generator::new(test_device(), 0)?;
+    let noisy = checkpoint([&x], move |[x]| own.scope(|| x.dropout(0.5, true)));
+    assert_fails(noisy, ErrorKind::Autograd, &["generator"]);
     Ok(())
 }

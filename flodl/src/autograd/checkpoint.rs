@@ -4,6 +4,7 @@
 //! The first ticket that is shown runs the body again, which fills in all the others.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::rc::{Rc, Weak};
 
 use super::mode::{autocast, autocast_dtype, enable_grad, is_grad_enabled};
@@ -13,15 +14,15 @@ use crate::error::{ErrorKind, Result, Site, ensure};
 use crate::on_drop::OnDrop;
 use crate::raw::closure::{Closure, Packer, with_packer};
 use crate::raw::{GeneratorHandle, Handle, Layout};
-use crate::tensor::Tensor;
+use crate::tensor::{Generator, Tensor};
 
 /// Runs `body` on `inputs` and keeps none of its intermediate results. The backward pass runs it
 /// again to get them, with the same [`autocast`], and the same random numbers on the CPU and the
 /// inputs' devices.
 ///
-/// The gradients are those of a plain call, for parameters that `body` holds too, and batch norm
-/// counts the batch once. Since it is called later, `body` must own what it uses: keep the layer in
-/// an `Rc`.
+/// The gradients are those of a plain call, for parameters that `body` holds too, and a batch-norm
+/// layer counts the batch once. Since it is called later, `body` must own what it uses: keep the
+/// layer in an `Rc`. It may not use a [`Generator`], but may be in the scope of one.
 ///
 /// ```
 /// # use std::rc::Rc;
@@ -49,9 +50,21 @@ pub fn checkpoint<const N: usize, O>(
         draws: Draws::from_here(&inputs, site)?,
         precision: autocast_dtype(),
         tickets: RefCell::default(),
+        finished: false.into(),
         site,
     });
-    with_packer(Rc::new(move |tensor| segment.issue_ticket(tensor)), site, || body(inputs))?
+    let (issuer, uses) = (segment.clone(), Generator::uses());
+    let outputs =
+        with_packer(Rc::new(move |tensor| issuer.issue_ticket(tensor)), site, || body(inputs))??;
+    segment.finished.set(true);
+    let repeats = Generator::uses() == uses;
+    ensure!(
+        repeats,
+        site,
+        Autograd,
+        "a generator that the body uses cannot be wound back; put the call in its scope"
+    );
+    Ok(outputs)
 }
 
 thread_local! {
@@ -73,10 +86,14 @@ struct Segment {
     precision: DType,
     /// In the order in which the tensors were saved.
     tickets: RefCell<Vec<Weak<Ticket>>>,
+    /// Until the first run has ended, as when the body itself takes a gradient, more may follow.
+    finished: Cell<bool>,
     site: Site,
 }
 
 struct Input {
+    /// The same for inputs that are one tensor, which a body may tell.
+    id: usize,
     values: Tensor,
     requires_grad: bool,
     version: u32,
@@ -85,7 +102,7 @@ struct Input {
 impl Input {
     fn of(input: &Tensor) -> Result<Self> {
         let (requires_grad, version) = (input.requires_grad(), input.0.facts().version);
-        Ok(Self { values: input.detach()?, requires_grad, version })
+        Ok(Self { id: input.0.id(), values: input.detach()?, requires_grad, version })
     }
 }
 
@@ -159,7 +176,7 @@ impl Segment {
         })?;
 
         let (saved, tickets) = (saved.take(), self.tickets.borrow());
-        if saved.len() != tickets.len() {
+        if saved.len() < tickets.len() || (saved.len() > tickets.len() && self.finished.get()) {
             return Err(self.changed());
         }
         for (tensor, ticket) in saved.into_iter().zip(tickets.iter()) {
@@ -173,14 +190,15 @@ impl Segment {
     }
 
     fn fresh_inputs(&self) -> Result<Vec<Tensor>> {
-        let fresh = |Input { values, requires_grad, version }: &Input| {
+        let mut fresh = HashMap::new();
+        for Input { id, values, requires_grad, version } in &self.inputs {
             let unchanged = values.0.facts().version == *version;
             ensure!(unchanged, self.site, Autograd, "an input has been modified in place");
             let input = values.detach()?;
             input.set_requires_grad(*requires_grad)?;
-            Ok(input)
-        };
-        self.inputs.iter().map(fresh).collect()
+            fresh.insert(id, input);
+        }
+        Ok(self.inputs.iter().map(|input| fresh[&input.id].clone()).collect())
     }
 
     fn changed(&self) -> crate::Error {

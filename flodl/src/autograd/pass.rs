@@ -49,7 +49,7 @@ impl<'a> From<&'a Tensor> for GradOptions<'a> {
     }
 }
 
-/// The gradient of `output` with respect to each input. No tensor's [`grad`](Tensor::grad) changes.
+/// The gradient of `output` with respect to each input. No leaf's [`grad`](Tensor::grad) changes.
 ///
 /// ```
 /// # use flodl::{Tensor, autograd::{GradOptions, grad}};

@@ -99,6 +99,8 @@ struct Recorder {
     /// By the storage's identity.
     memories: HashMap<usize, Memory>,
     made: usize,
+    /// The running operator points a tensor at a storage that exists, and so makes none.
+    rebinding: bool,
     found: Recording,
 }
 
@@ -109,10 +111,11 @@ impl Observer for Recorder {
                 let mut args = Vec::new();
                 self.tokenize(values, &mut args, site)?;
                 self.judge(op, values, site);
+                self.rebinding = op.name().starts_with("set_.source_Storage");
                 self.push(Call { name: op.name(), args, site })?;
             }
             Event::Return(results) => Value::each_tensor(results, &mut |result| {
-                if self.origin(result).is_none() {
+                if self.origin(result).is_none() && !self.rebinding {
                     self.remember(result, Origin::Made(self.made), site);
                     self.made += 1;
                 }

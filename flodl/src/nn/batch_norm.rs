@@ -1,7 +1,7 @@
 //! Batch normalisation.
 
 use super::init::filled_if;
-use super::layer::layers;
+use super::layer::{layers, spatial_axes};
 use super::norm::check_eps;
 use crate::autograd::is_recomputing;
 use crate::error::{Site, ensure};
@@ -57,14 +57,18 @@ impl<const D: usize> BatchNorm<D> {
     #[track_caller]
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let BatchNormBuilder { channels, momentum, eps, .. } = self.settings;
-        let shape = input.shape();
+        let (site, shape) = (Site::here("BatchNorm"), input.shape());
         ensure!(
             (shape.len() == D + 2 || (D, shape.len()) == (1, 2)) && shape[1] == channels,
-            Site::here("BatchNorm"),
+            site,
             Shape,
-            "expected [batch, {channels}] and {D} more axes; got {}",
+            "expected [batch, {channels}, {}]; got {}",
+            spatial_axes(D),
             input.0.summary()
         );
+        let paired = self.weight.is_some() == self.bias.is_some()
+            && self.running_mean.is_some() == self.running_var.is_some();
+        ensure!(paired, site, InvalidArgument, "a weight needs a bias, and a mean a variance");
         let affine = self.weight.as_deref().zip(self.bias.as_deref());
         let mut running = self.running_mean.as_deref().zip(self.running_var.as_deref());
         let (training, counted) = (self.mode.is_training(), is_recomputing());

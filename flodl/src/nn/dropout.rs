@@ -1,6 +1,6 @@
 //! Dropout.
 
-use super::layer::layers;
+use super::layer::{layers, spatial_axes};
 use crate::error::{Site, ensure};
 use crate::tensor::check_probability;
 use crate::{Mode, Module, Result, Tensor};
@@ -69,7 +69,8 @@ impl<const D: usize> ChannelDropout<D> {
             input.ndim() == D + 2,
             Site::here("ChannelDropout"),
             Shape,
-            "expected [batch, channels] and {D} more axes; got {}",
+            "expected [batch, channels, {}]; got {}",
+            spatial_axes(D),
             input.0.summary()
         );
         input.feature_dropout(self.0.p, self.0.mode.is_training())

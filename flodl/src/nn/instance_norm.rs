@@ -1,7 +1,7 @@
 //! Instance normalisation.
 
 use super::init::filled_if;
-use super::layer::layers;
+use super::layer::{layers, spatial_axes};
 use super::norm::check_eps;
 use crate::error::{Site, ensure};
 use crate::setters::setters;
@@ -48,7 +48,8 @@ impl<const D: usize> InstanceNorm<D> {
             input.ndim() == D + 2,
             Site::here("InstanceNorm"),
             Shape,
-            "expected [batch, channels] and {D} more axes; got {}",
+            "expected [batch, channels, {}]; got {}",
+            spatial_axes(D),
             input.0.summary()
         );
         input.instance_norm(self.weight.as_deref(), self.bias.as_deref(), self.eps)

@@ -24,6 +24,16 @@ impl<L: Layer + ?Sized> Layer for std::rc::Rc<L> {
     }
 }
 
+/// Their names, for an error.
+pub(super) fn spatial_axes(count: usize) -> &'static str {
+    match count {
+        1 => "length",
+        2 => "height, width",
+        3 => "depth, height, width",
+        _ => "...",
+    }
+}
+
 /// Makes layers of types that have a `forward` of their own, which is callable with no import.
 macro_rules! layers {
     ($(<const $axes:ident>)? for $layer:ty) => {

@@ -113,14 +113,14 @@ fn eased(start: f64, end: f64, share: f64) -> f64 {
 
 impl Schedule {
     /// Counts a step, and sets the rates for the next. A group that was added since the last call
-    /// joins with the rate that it has.
+    /// joins the curve, with the rate that it has as its own.
     #[track_caller]
     pub fn step(&mut self, optimizer: &mut (impl Optimizer + ?Sized)) -> Result<()> {
         self.set(self.steps + 1, optimizer)
     }
 
     /// Tells a [`plateau`](Self::plateau) schedule of a metric, such as the validation loss. Reports
-    /// during the warm-up are passed over.
+    /// during the warm-up, which only [`step`](Self::step) moves on, are passed over.
     #[track_caller]
     pub fn report(&mut self, metric: f64, optimizer: &mut (impl Optimizer + ?Sized)) -> Result<()> {
         let Some(plateau) = self.settings.plateau else {

@@ -20,6 +20,8 @@ use crate::{DType, Parameter, Result, Tensor, TensorOptions};
 pub struct Stepper<R> {
     /// Never empty.
     groups: Vec<Group<R>>,
+    /// The rate that it was made with.
+    default_lr: f64,
 }
 
 #[derive(Debug)]
@@ -52,8 +54,8 @@ impl<R: Rule + Default> Stepper<R> {
 }
 
 impl<R: Rule> Stepper<R> {
-    /// Adds parameters that are in no group yet. They get the first group's settings and present
-    /// rate, as `adjust` changes them.
+    /// Adds parameters that are in no group yet. They get the settings and the rate that the
+    /// optimizer was made with, as `adjust` changes them.
     #[track_caller]
     pub fn add_group(
         &mut self,
@@ -62,7 +64,7 @@ impl<R: Rule> Stepper<R> {
     ) -> Result<()> {
         let site = Site::here("add_group");
         let (parameters, rule) = (Vec::from_iter(parameters), self.groups[0].rule.clone());
-        let group = adjust(StepperBuilder { parameters, lr: self.lr(), rule }).group(site)?;
+        let group = adjust(StepperBuilder { parameters, lr: self.default_lr, rule }).group(site)?;
         let known: HashSet<_> = self.parameters().iter().map(|known| known.0.id()).collect();
         for (parameter, _) in &group.members {
             let (is_new, which) = (!known.contains(&parameter.0.id()), parameter.0.summary());
@@ -240,7 +242,7 @@ impl<R: Rule> StepperBuilder<R> {
             InvalidArgument,
             "there are no parameters to train"
         );
-        Ok(Stepper { groups: vec![self.group(site)?] })
+        Ok(Stepper { default_lr: self.lr, groups: vec![self.group(site)?] })
     }
 
     #[track_caller]

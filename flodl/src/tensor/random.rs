@@ -1,5 +1,6 @@
 //! Random numbers.
 
+use std::cell::Cell;
 use std::fmt;
 
 use super::table::ops;
@@ -31,6 +32,10 @@ pub struct Generator {
     device: Device,
 }
 
+thread_local! {
+    static USES: Cell<u64> = const { Cell::new(0) };
+}
+
 impl Generator {
     /// A generator for tensors on `device`.
     #[track_caller]
@@ -47,10 +52,20 @@ impl Generator {
     }
 
     /// Runs `body` with this generator in place of the default ones, for every random operation of
-    /// this thread. A draw on another device is then an error. The dropout inside attention and
-    /// recurrent layers keeps to the default generators.
+    /// this thread. A draw on another device is then an error. The dropout inside fused
+    /// attention keeps to the default generators.
     pub fn scope<R>(&self, body: impl FnOnce() -> R) -> R {
-        GeneratorHandle::scope(Some(self.handle.clone()), body)
+        GeneratorHandle::scope(Some(self.used().clone()), body)
+    }
+
+    fn used(&self) -> &GeneratorHandle {
+        USES.set(USES.get() + 1);
+        &self.handle
+    }
+
+    /// How often this thread has drawn from a generator of its own, or entered the scope of one.
+    pub(crate) fn uses() -> u64 {
+        USES.get()
     }
 }
 
@@ -78,7 +93,7 @@ macro_rules! draws {
             $(#[$doc])*
             #[track_caller]
             pub fn $name(&self, $($argument: $type),*) -> Result<Tensor> {
-                let $generator = &self.handle;
+                let $generator = self.used();
                 $call
             }
         )*}

@@ -1,6 +1,7 @@
 //! The parameters of a recurrent layer, and its call into libtorch.
 
 use super::Kind;
+use crate::autograd::mode::is_grad_enabled;
 use crate::error::{Site, ensure};
 use crate::nn::init::scaled;
 use crate::raw::observe::note_new_state;
@@ -42,6 +43,12 @@ impl Settings {
 
     fn directions(&self) -> &'static [&'static str] {
         if self.bidirectional { &["", "_reverse"] } else { &[""] }
+    }
+
+    /// How many layers one call into libtorch runs. Dropout is done between calls, since cuDNN's own
+    /// has a state that can be neither wound back nor saved.
+    fn layers_per_call(&self) -> usize {
+        if self.dropout > 0.0 { 1 } else { self.layers }
     }
 
     /// The width of one direction's output.
@@ -132,9 +139,8 @@ impl Stack {
         let input = turned(input)?; // [length, batch, in]
         let state = self.first_state(&input, state, site)?;
         self.check_options(&[std::slice::from_ref(&input), &state].concat(), site)?;
-        self.flatten_for_cudnn(site)?;
         let (output, last) = match lengths {
-            None => self.call(&input, None, &state, site)?,
+            None => self.call_all(&input, None, &state, site)?,
             Some(lengths) => self.call_packed(&input, lengths, &state, site)?,
         };
         Ok((turned(&output)?, last))
@@ -181,44 +187,75 @@ impl Stack {
         Ok(())
     }
 
-    /// Moves the parameters into one block of memory, which cuDNN would otherwise copy them to at
-    /// every call.
-    fn flatten_for_cudnn(&self, site: Site) -> Result<()> {
-        let first = &self.parameters[0].1;
+    /// Moves one call's parameters into one block of memory, which cuDNN would otherwise copy them to
+    /// each time.
+    fn flatten_for_cudnn(&self, weights: &[&Tensor], site: Site) -> Result<()> {
+        let first = weights[0];
         let (storage, dtype) = (first.0.facts().storage, first.dtype());
-        let is_flat = || self.weights().all(|weight| weight.0.facts().storage == storage);
-        let is_uniform = || self.weights().all(|weight| weight.dtype() == dtype);
+        let is_flat = || weights.iter().all(|weight| weight.0.facts().storage == storage);
+        let is_uniform = || weights.iter().all(|weight| weight.dtype() == dtype);
         if !first.device().is_cuda()
             || is_flat()
             || !is_uniform()
-            || !aten!(site => "cudnn_is_acceptable", **first)?
+            || !aten!(site => "cudnn_is_acceptable", first)?
         {
             return Ok(());
         }
-        let Settings { kind, in_features, hidden, layers, bidirectional, proj_size, .. } =
-            self.settings;
-        let each = self.parameters.len() / layers / self.settings.directions().len();
+        let Settings { kind, hidden, bidirectional, proj_size, .. } = self.settings;
+        let (layers, inputs) = (self.settings.layers_per_call(), first.size(1)?);
+        let each = weights.len() / layers / self.settings.directions().len();
         note_new_state();
         // Out of any inference mode, so that they can still be trained.
         enable_grad(|| {
             no_grad(|| {
                 aten!(site => "_cudnn_rnn_flatten_weight",
-                    List::of(self.weights()), each, in_features, kind as i64, hidden, proj_size, layers, false, bidirectional,
+                    List::of(weights), each, inputs, kind as i64, hidden, proj_size, layers, false, bidirectional,
                 )
             })
         })
     }
 
     /// With `batch_sizes`, the input and the output are packed.
-    fn call(
+    #[track_caller]
+    fn call_all(
         &self,
         input: &Tensor,
         batch_sizes: Option<&Tensor>,
         state: &[Tensor],
         site: Site,
     ) -> Result<(Tensor, Vec<Tensor>)> {
-        let Settings { kind, layers, bias, dropout, bidirectional, .. } = self.settings;
-        let (weights, training) = (List::of(self.weights()), self.mode.is_training());
+        let (calls, weights) = (
+            self.settings.layers / self.settings.layers_per_call(),
+            Vec::from_iter(self.weights()),
+        );
+        if calls == 1 {
+            return self.call(input, batch_sizes, state, &weights, site);
+        }
+        let firsts = state.iter().map(|whole| whole.chunk(calls, 0)).collect::<Result<Vec<_>>>()?;
+        let (mut x, mut lasts) = (input.clone(), vec![Vec::new(); state.len()]);
+        for (layer, weights) in weights.chunks(weights.len() / calls).enumerate() {
+            let first: Vec<_> = firsts.iter().map(|parts| parts[layer].clone()).collect();
+            let input = x.dropout(self.settings.dropout, layer > 0 && self.mode.is_training())?;
+            let (output, last) = self.call(&input, batch_sizes, &first, weights, site)?;
+            lasts.iter_mut().zip(last).for_each(|(parts, part)| parts.push(part));
+            x = output;
+        }
+        Ok((x, lasts.iter().map(|parts| Tensor::cat(parts, 0)).collect::<Result<_>>()?))
+    }
+
+    fn call(
+        &self,
+        input: &Tensor,
+        batch_sizes: Option<&Tensor>,
+        state: &[Tensor],
+        weights: &[&Tensor],
+        site: Site,
+    ) -> Result<(Tensor, Vec<Tensor>)> {
+        self.flatten_for_cudnn(weights, site)?;
+        let Settings { kind, bias, bidirectional, .. } = self.settings;
+        let (weights, layers, dropout) = (List::of(weights), self.settings.layers_per_call(), 0.0);
+        // To cuDNN, training means only that there may be a backward pass.
+        let training = is_grad_enabled();
         macro_rules! call {
             ($padded:literal, $packed:literal, $state:expr) => {
                 match batch_sizes {
@@ -262,7 +299,8 @@ impl Stack {
         let sorted = input.index_select(1, &order)?;
         let (packed, sizes): (Tensor, Tensor) =
             aten!(site => "_pack_padded_sequence", sorted, lengths, false)?;
-        let (packed, last) = self.call(&packed, Some(&sizes), &arranged(state, &order)?, site)?;
+        let (packed, last) =
+            self.call_all(&packed, Some(&sizes), &arranged(state, &order)?, site)?;
         let output: Tensor =
             aten!(site => "_pad_packed_sequence", packed, sizes, false, 0_i64, longest)?;
         Ok((output.index_select(1, &back)?, arranged(&last, &back)?))

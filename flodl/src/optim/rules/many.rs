@@ -108,6 +108,14 @@ impl Update<'_> {
         Ok([means, squares])
     }
 
+    /// Adds `direction` to what is kept of the last one, and returns the sum.
+    #[track_caller]
+    pub(super) fn momentum(&self, direction: &Many, kept: f64) -> Result<Many> {
+        let buffers = self.many("momentum_buffer")?;
+        buffers.mul_(kept)?;
+        buffers.add_(direction, 1.0).map(|()| buffers)
+    }
+
     /// Subtracts `change` from the parameters.
     #[track_caller]
     pub(super) fn descend(&self, change: &Many) -> Result<()> {

@@ -37,10 +37,7 @@ impl Rule for RmsPropRule {
         }
         let mut direction = grads.div(&squares.root(eps)?)?;
         if momentum != 0.0 {
-            let buffers = update.many("momentum_buffer")?;
-            buffers.mul_(momentum)?;
-            buffers.add_(&direction, 1.0)?;
-            direction = buffers;
+            direction = update.momentum(&direction, momentum)?;
         }
         update.descend(&direction.times(update.lr)?)
     }

@@ -4,7 +4,7 @@ use super::{rule, zeros};
 use crate::error::{Site, ensure};
 use crate::optim::{Rule, State, Update};
 use crate::raw::{List, aten};
-use crate::{Result, Tensor};
+use crate::{DType, Result, Tensor, TensorOptions};
 
 rule! {
     /// Stochastic gradient descent, by libtorch's fused kernel.
@@ -18,6 +18,23 @@ rule! {
     }
 }
 
+impl SgdRule {
+    /// In half precision, the CPU's fused kernel leaves all but the last few elements as they are.
+    #[track_caller]
+    fn apply_unfused(&self, update: &Update<'_>) -> Result<()> {
+        if update.skip.map(Tensor::item::<f32>).transpose()? == Some(1.0) {
+            return Ok(());
+        }
+        let mut direction = update.decay(self.weight_decay, false)?;
+        if self.momentum != 0.0 {
+            let buffers = update.momentum(&direction, self.momentum)?;
+            direction =
+                if self.nesterov { direction.add(&buffers, self.momentum)? } else { buffers };
+        }
+        update.descend(&direction.times(update.lr)?)
+    }
+}
+
 impl Rule for SgdRule {
     fn first_state(&self, parameter: &Tensor) -> Result<State> {
         zeros(parameter, &[("momentum_buffer", self.momentum != 0.0)])
@@ -25,6 +42,10 @@ impl Rule for SgdRule {
 
     fn apply(&self, update: &Update<'_>) -> Result<()> {
         let (site, Self { momentum, nesterov, weight_decay }) = (Site::here("Sgd::step"), *self);
+        let TensorOptions { dtype, device } = update.parameters[0].options();
+        if !device.is_cuda() && matches!(dtype, DType::F16 | DType::BF16) {
+            return self.apply_unfused(update);
+        }
         let buffers = update.fused_state("momentum_buffer", momentum != 0.0, site)?;
         // With no dampening, a first step is like any other from a buffer of zeros.
         let (dampening, maximize, is_first_step, scale) = (0.0, false, false, None::<Tensor>);
