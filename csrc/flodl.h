@@ -252,6 +252,42 @@ flodl_error* flodl_generator_set_state(flodl_generator* generator, flodl_tensor*
 void flodl_generator_retain(flodl_generator* generator);
 void flodl_generator_release(flodl_generator* generator);
 
+// ---- profiler.cpp
+
+// A named range of this thread, for NVTX and the profiler. Ranges nest, and each must be ended.
+flodl_error* flodl_range_begin(const char* name, size_t length);
+void flodl_range_end(void);
+// A point in this thread's operators, for the profiler alone.
+flodl_error* flodl_profiler_mark(const char* name, size_t length);
+
+// The numbers are Kineto's.
+enum {
+  FLODL_ACTIVITY_OP = 0,
+  FLODL_ACTIVITY_RANGE = 1,
+  FLODL_ACTIVITY_COPY = 3,
+  FLODL_ACTIVITY_FILL = 4,
+  FLODL_ACTIVITY_KERNEL = 5,
+  FLODL_ACTIVITY_RUNTIME_CALL = 7,
+  FLODL_ACTIVITY_DRIVER_CALL = 8,
+};
+
+typedef struct flodl_activity {
+  int32_t kind;
+  int32_t device;
+  const char* name;
+  int64_t lane;  // a thread or a stream
+  uint64_t start_ns;
+  uint64_t end_ns;
+  uint64_t id;     // operators have one series, and CUDA's calls share another with their work
+  uint64_t op_id;  // of the operator that asked for this, or zero
+} flodl_activity;
+
+typedef void (*flodl_activity_receiver)(void* context, const flodl_activity* activity);
+
+// At most one thread may profile at a time, and the same must stop.
+flodl_error* flodl_profiler_start(bool with_cuda);
+flodl_error* flodl_profiler_stop(flodl_activity_receiver receive, void* context);
+
 // ---- cuda/device.cpp
 
 // Fails with the reason if no device can be used.
@@ -329,7 +365,11 @@ flodl_error* flodl_cuda_graph_begin(flodl_generator* const* generators, size_t c
                                     flodl_graph** out);
 // Must follow every successful begin. CUDA is usable afterwards even if it fails.
 flodl_error* flodl_cuda_graph_end(flodl_graph* graph);
-flodl_error* flodl_cuda_graph_replay(flodl_graph* graph, bool is_random);
+// Notes this point of a capture. Marks count from zero, and those with no work between are one.
+flodl_error* flodl_cuda_graph_mark(flodl_graph* graph, size_t* out);
+// `events` is null, or has one for each mark, which this replay records there.
+flodl_error* flodl_cuda_graph_replay(flodl_graph* graph, bool is_random,
+                                     flodl_event* const* events);
 void flodl_cuda_graph_free(flodl_graph* graph);
 
 #pragma GCC visibility pop

@@ -11,7 +11,7 @@ use clap::{Parser, ValueEnum};
 use flodl::cuda;
 use flodl::prelude::*;
 use serde_json::{Value, json};
-use workloads::{Mode, Training, Workload};
+use workloads::{Mode, Spans, Training, Workload};
 
 /// Times a training step, and prints one JSON object for each workload and mode.
 #[derive(Parser)]
@@ -23,6 +23,8 @@ struct Args {
     device: Option<Device>,
     #[arg(long, value_delimiter = ',', default_value = "eager,compiled")]
     modes: Vec<Mode>,
+    #[arg(long, value_delimiter = ',', default_value = "none")]
+    spans: Vec<Spans>,
     /// Instead of timing, takes this many steps and prints the memory in use after each tenth
     #[arg(long, value_name = "STEPS")]
     memory: Option<usize>,
@@ -38,21 +40,28 @@ fn main() -> Result<()> {
     flodl::backend::set_cudnn_benchmark(true)?;
     let all = Workload::value_variants();
     for &workload in if args.workloads.is_empty() { all } else { &args.workloads } {
-        for &mode in args.modes.iter().filter(|&&mode| workload.has(mode)) {
+        let modes = args.modes.iter().filter(|&&mode| workload.has(mode));
+        for (&mode, &spans) in
+            modes.flat_map(|mode| args.spans.iter().map(move |spans| (mode, spans)))
+        {
             flodl::manual_seed(0)?;
             if device.is_cuda() {
                 cuda::empty_cache()?;
                 cuda::reset_peak_memory(device)?;
             }
-            let mut line = json!({ "workload": name(workload), "mode": name(mode) });
+            let mut line =
+                json!({ "workload": name(workload), "mode": name(mode), "spans": name(spans) });
             let start = Instant::now();
-            let training = &mut Training::new(workload, mode, device)?;
+            let training = &mut Training::new(workload, mode, spans, device)?;
             line["parameters"] = json!(training.parameters());
             match args.memory {
                 None => measure_time(training, device, start, &mut line)?,
                 Some(steps) => measure_memory(training, device, steps, &mut line)?,
             }
             println!("{line}");
+            if let Some(timer) = training.timer.take() {
+                eprintln!("{}", timer.finish()?);
+            }
         }
     }
     Ok(())

@@ -5,6 +5,7 @@ use flodl::data::{Loader, from_fn};
 use flodl::nn::{Layer, cross_entropy};
 use flodl::optim::AdamW;
 use flodl::prelude::*;
+use flodl::profile::{SpanTimer, span};
 use flodl::{MemoryFormat, SharedTensor};
 
 use crate::gpt::Gpt;
@@ -27,6 +28,22 @@ pub enum Mode {
     Compiled,
     /// Compiled, with a loader that makes each batch from samples in host memory; resnet50 only
     Loaded,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Spans {
+    /// The step has none
+    None,
+    /// It has four, and nothing times them
+    Off,
+    /// It has four, which are timed
+    On,
+}
+
+impl Spans {
+    fn around<T>(self, name: &str, body: impl FnOnce() -> Result<T>) -> Result<T> {
+        if self == Self::None { body() } else { span(name, body) }
+    }
 }
 
 type Batches = Box<dyn Iterator<Item = Result<(Tensor, Tensor)>>>;
@@ -88,10 +105,12 @@ pub struct Training {
     optimizer: AdamW,
     batches: Batches,
     compiled: Option<CompiledStep>,
+    spans: Spans,
+    pub timer: Option<SpanTimer>,
 }
 
 impl Training {
-    pub fn new(workload: Workload, mode: Mode, device: Device) -> Result<Self> {
+    pub fn new(workload: Workload, mode: Mode, spans: Spans, device: Device) -> Result<Self> {
         let model = workload.model()?;
         model.move_to(device)?;
         let batches = match mode {
@@ -106,17 +125,21 @@ impl Training {
             model,
             batches,
             compiled: (mode != Mode::Eager).then(CompiledStep::new),
+            spans,
+            timer: (spans == Spans::On).then(|| SpanTimer::start(device)).transpose()?,
         })
     }
 
     pub fn step(&mut self) -> Result<Tensor> {
-        let (input, labels) = self.batches.next().expect("there are more batches than steps")?;
+        let spans = self.spans;
+        let next = || self.batches.next().expect("there are more batches than steps");
+        let (input, labels) = spans.around("data", next)?;
         let mut learn = |[input, labels]: [&Tensor; 2]| {
             self.optimizer.zero_grad();
-            let loss =
-                autocast(self.precision, || cross_entropy(&self.model.forward(input)?, labels))?;
-            loss.backward()?;
-            self.optimizer.step()?;
+            let forward = || cross_entropy(&self.model.forward(input)?, labels);
+            let loss = spans.around("forward", || autocast(self.precision, forward))?;
+            spans.around("backward", || loss.backward())?;
+            spans.around("optimizer", || self.optimizer.step())?;
             Ok(loss)
         };
         match &mut self.compiled {

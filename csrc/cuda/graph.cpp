@@ -3,16 +3,34 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/cuda/CUDAGraph.h>
 #include <ATen/cuda/Sleep.h>
+#include <c10/util/ScopeExit.h>
 
 #include "../handle.hpp"
+#include "marks.hpp"
 #include "runtime.hpp"
+
+namespace flodl {
+
+struct Graph : at::cuda::CUDAGraph {
+  Graph() : CUDAGraph(/*keep_graph=*/true) {}
+
+  // `replay` is the only way to have libtorch hand over the generators' state.
+  void replay_as(cudaGraphExec_t twin) {
+    const cudaGraphExec_t own = std::exchange(graph_exec_, twin);
+    const auto back = c10::make_scope_exit([&] { graph_exec_ = own; });
+    replay();
+  }
+};
+
+}  // namespace flodl
 
 struct flodl_graph {
   std::vector<at::Generator> generators;
   c10::DeviceIndex device = c10::cuda::current_device();
   // Chosen here because libtorch will not tell which pool a failed capture used.
   c10::MempoolId_t pool = at::cuda::graph_pool_handle();
-  at::cuda::CUDAGraph graph;
+  flodl::Graph graph;
+  flodl::Marks marks;
 };
 
 namespace flodl {
@@ -76,16 +94,24 @@ flodl_error* flodl_cuda_graph_end(flodl_graph* graph) {
       flodl::release_generators(*graph);
       throw;
     }
+    graph->marks.move_to_twin(graph->graph.raw_cuda_graph());
+    graph->graph.instantiate();
   });
 }
 
-flodl_error* flodl_cuda_graph_replay(flodl_graph* graph, bool is_random) {
+flodl_error* flodl_cuda_graph_mark(flodl_graph* graph, size_t* out) {
+  return flodl::guarded([&] { *out = graph->marks.add(c10::cuda::getCurrentCUDAStream()); });
+}
+
+flodl_error* flodl_cuda_graph_replay(flodl_graph* graph, bool is_random,
+                                     flodl_event* const* events) {
   return flodl::guarded([&] {
-    // libtorch's replay launches two more kernels, to hand the generators' state to the graph.
-    if (is_random) return graph->graph.replay();
     const c10::cuda::CUDAGuard on_device(graph->device);
-    flodl::check(
-        cudaGraphLaunch(graph->graph.raw_cuda_graph_exec(), c10::cuda::getCurrentCUDAStream()));
+    const cudaGraphExec_t executable =
+        events ? graph->marks.recording(events) : graph->graph.raw_cuda_graph_exec();
+    // libtorch's replay launches two more kernels, to hand the generators' state to the graph.
+    if (is_random) return graph->graph.replay_as(executable);
+    flodl::check(cudaGraphLaunch(executable, c10::cuda::getCurrentCUDAStream()));
   });
 }
 

@@ -78,6 +78,12 @@ function_table! {
         fn generator_set_state(generator: *mut flodl_generator, state: *mut flodl_tensor) -> Status;
         fn generator_retain(generator: *mut flodl_generator);
         fn generator_release(generator: *mut flodl_generator);
+
+        fn range_begin(name: *const c_char, length: usize) -> Status;
+        fn range_end();
+        fn profiler_mark(name: *const c_char, length: usize) -> Status;
+        fn profiler_start(with_cuda: bool) -> Status;
+        fn profiler_stop(receive: flodl_activity_receiver, context: *mut c_void) -> Status;
     }
 }
 
@@ -127,7 +133,12 @@ function_table! {
             out: *mut *mut flodl_graph
         ) -> Status;
         fn graph_end(graph: *mut flodl_graph) -> Status;
-        fn graph_replay(graph: *mut flodl_graph, is_random: bool) -> Status;
+        fn graph_mark(graph: *mut flodl_graph, out: *mut usize) -> Status;
+        fn graph_replay(
+            graph: *mut flodl_graph,
+            is_random: bool,
+            events: *const *mut flodl_event
+        ) -> Status;
         fn graph_free(graph: *mut flodl_graph);
     }
 }

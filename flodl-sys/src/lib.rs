@@ -16,5 +16,5 @@ mod types;
 
 pub use functions::{Core, Cuda};
 pub use load::{Library, LoadError, library};
-pub use platform::{at_exit, has_nvidia_driver, sleep_precisely};
+pub use platform::{at_exit, has_nvidia_driver, peak_resident_memory, sleep_precisely};
 pub use types::*;

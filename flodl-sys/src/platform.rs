@@ -26,6 +26,13 @@ pub fn sleep_precisely() {
     unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 1_000 as libc::c_ulong) };
 }
 
+/// The most memory that this process has had resident, in bytes.
+pub fn peak_resident_memory() -> Option<usize> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+    Some(line.split_whitespace().next()?.parse::<usize>().ok()? << 10)
+}
+
 /// A loaded shared object. It stays for the life of the process.
 pub(crate) struct SharedObject(*mut c_void);
 

@@ -41,6 +41,14 @@ header_types! {
         FLODL_SWITCH_MATMUL_TF32 = 6,
         FLODL_SWITCH_CUDNN_TF32 = 7,
         FLODL_SWITCH_COUNT = 8,
+
+        FLODL_ACTIVITY_OP = 0,
+        FLODL_ACTIVITY_RANGE = 1,
+        FLODL_ACTIVITY_COPY = 3,
+        FLODL_ACTIVITY_FILL = 4,
+        FLODL_ACTIVITY_KERNEL = 5,
+        FLODL_ACTIVITY_RUNTIME_CALL = 7,
+        FLODL_ACTIVITY_DRIVER_CALL = 8,
     }
 
     opaque {
@@ -112,6 +120,17 @@ header_types! {
         count: usize,
     }
 
+    struct flodl_activity {
+        kind: i32,
+        device: i32,
+        name: *const c_char,
+        lane: i64,
+        start_ns: u64,
+        end_ns: u64,
+        id: u64,
+        op_id: u64,
+    }
+
     struct flodl_properties {
         major: i32,
         minor: i32,
@@ -156,3 +175,6 @@ pub type flodl_closure_drop = unsafe extern "C" fn(*mut c_void);
 
 /// See `flodl.h`.
 pub type flodl_packer = unsafe extern "C" fn(*mut flodl_tensor, *mut flodl_closure) -> bool;
+
+/// See `flodl.h`.
+pub type flodl_activity_receiver = unsafe extern "C" fn(*mut c_void, *const flodl_activity);

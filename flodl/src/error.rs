@@ -122,7 +122,7 @@ impl From<std::io::Error> for Error {
 }
 
 /// A public operation and the line that called it. Unlike `#[track_caller]`, it reaches closures.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Site {
     pub op: &'static str,
     pub location: &'static Location<'static>,

@@ -205,7 +205,7 @@ heads.0          Head                        0
 heads.1          Head                        3  type [3] (frozen)
 tied             Parameter                   0  [2, 2] (tied)
 dropout          Dropout                     0
-11 parameters, 8 of them trained; 0.1 KiB with the buffers";
+11 parameters, 8 of them trained; 0.05 KiB with the buffers";
     assert_eq!(net.summary().to_string(), table);
     Ok(())
 }

@@ -6,7 +6,14 @@ use flodl::testing::{stall, test_device, test_opts};
 use flodl::{CudaStream, Result, Tensor, cuda};
 
 pub const PAUSE: Duration = Duration::from_millis(200);
+pub const MS: Duration = Duration::from_millis(1);
 pub const LEN: usize = 1 << 16;
+
+/// Stalls the host.
+pub fn nap(duration: Duration) -> Result<()> {
+    std::thread::sleep(duration);
+    Ok(())
+}
 
 pub fn stream() -> Result<CudaStream> {
     CudaStream::new(test_device())

@@ -11,12 +11,14 @@ use crate::cuda::{self, CudaStream};
 use crate::device::Device;
 use crate::error::{Result, Site};
 use crate::on_drop::OnDrop;
+use crate::profile::CapturedSpans;
 use crate::raw::cuda::{GraphHandle, StreamId, exclude_captures, race};
 use crate::raw::{Use, WeakHandle};
 use crate::tensor::{Tensor, TensorGroup};
 
 pub(super) struct Graph {
     handle: GraphHandle,
+    spans: CapturedSpans,
     inputs: Vec<Tensor>,
     /// Where the graph expects the gradients from before the step, and whose they are.
     gradients: Vec<(WeakHandle, Tensor)>,
@@ -75,11 +77,11 @@ impl Graph {
         // The race check takes the captured operators to run, and must find them in order.
         capture_stream.id.wait_stream(current.id, site)?;
         let captured = GraphHandle::capture(capture_stream.id, &reference.generators, site, || {
-            record(&inputs, Some(reference.trace.clone()), site, body)
+            CapturedSpans::collect(|| record(&inputs, Some(reference.trace.clone()), site, body))
         });
         // The stream may have earlier work, which used the workspace that replays will.
         current.id.wait_stream(capture_stream.id, site)?;
-        let (handle, (results, recording)) = captured?;
+        let (handle, (spans, (results, recording))) = captured?;
         if let Some(how) = recording.trace.difference(&reference.trace) {
             return Err(site.error(crate::ErrorKind::StepChanged, how));
         }
@@ -88,6 +90,7 @@ impl Graph {
         let graph = Self {
             changed: changed.map(|(tensor, _)| tensor.clone()).collect(),
             handle,
+            spans,
             inputs,
             gradients,
             results: Box::new(results),
@@ -131,7 +134,8 @@ impl Graph {
             for (slot, input) in self.inputs.iter().zip(inputs) {
                 slot.copy_(input)?;
             }
-            self.handle.replay(recording.is_random, site)?;
+            let launch = |events: &[&_]| self.handle.replay(recording.is_random, events, site);
+            self.spans.replay(self.handle.marks(), self.latest.id, site, launch)?;
             self.replays += 1;
             self.changed.iter().try_for_each(|tensor| tensor.0.note_write(site))?;
             self.after.restore(site)?;

@@ -5,6 +5,7 @@ use std::fmt;
 
 use super::Module;
 use super::visitor::{Part, parts};
+use crate::text::{Table, grouped, size};
 
 /// A model's fields and how many values its parameters have, from [`Module::summary`]. A parameter
 /// that is shared counts once.
@@ -107,28 +108,18 @@ impl Row {
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let cells = |row: &Row| {
-            [
+            vec![
                 row.key.clone(),
                 without_paths(row.type_name),
                 grouped(row.parameters),
                 row.shapes.join(", "),
             ]
         };
-        let mut lines = vec![["key", "type", "parameters", "shapes"].map(str::to_owned)];
-        lines.extend(self.rows.iter().map(cells));
-        let width =
-            |at: usize| lines.iter().map(|line| line[at].chars().count()).max().unwrap_or(0);
-        let [keys, types, counts] = [0, 1, 2].map(|at| width(at).min(u16::MAX.into()));
-        for [key, name, count, shapes] in &lines {
-            let line = format!("{key:keys$}  {name:types$}  {count:>counts$}  {shapes}");
-            writeln!(f, "{}", line.trim_end())?;
-        }
-        let (size, unit) = match self.bytes {
-            bytes if bytes < 1 << 20 => (bytes as f64 / 1024.0, "KiB"),
-            bytes => (bytes as f64 / f64::from(1 << 20), "MiB"),
-        };
-        let (all, trained) = (grouped(self.parameters), grouped(self.trained));
-        write!(f, "{all} parameters, {trained} of them trained; {size:.1} {unit} with the buffers")
+        let rows = self.rows.iter().map(cells).collect();
+        writeln!(f, "{}", Table { headings: &["key", "type", ">parameters", "shapes"], rows })?;
+        let (all, trained, size) =
+            (grouped(self.parameters), grouped(self.trained), size(self.bytes));
+        write!(f, "{all} parameters, {trained} of them trained; {size} with the buffers")
     }
 }
 
@@ -136,12 +127,4 @@ impl fmt::Display for Summary {
 fn without_paths(type_name: &str) -> String {
     let pieces = type_name.split_inclusive(['<', '(', '[', ' ', '&']);
     pieces.filter_map(|piece| piece.rsplit("::").next()).collect()
-}
-
-/// With a comma between thousands.
-fn grouped(number: usize) -> String {
-    match number {
-        0..1000 => number.to_string(),
-        _ => format!("{},{:03}", grouped(number / 1000), number % 1000),
-    }
 }

@@ -16,6 +16,7 @@ mod generator;
 pub mod observe;
 mod op;
 mod op_info;
+pub mod profiler;
 mod status;
 pub mod switch;
 mod tensor;
@@ -24,7 +25,7 @@ mod value;
 mod weak;
 
 pub use autograd::Pass;
-pub use flodl_sys::{has_nvidia_driver, sleep_precisely};
+pub use flodl_sys::{has_nvidia_driver, peak_resident_memory, sleep_precisely};
 pub use frozen::Frozen;
 pub use generator::{GeneratorHandle, manual_seed};
 pub(crate) use op::aten;

@@ -11,7 +11,7 @@ use std::rc::Rc;
 use flodl_sys::{flodl_observer, flodl_op, flodl_value};
 
 use super::cuda::race;
-use super::{Handle, OpInfo, Use, Value, callback, library, loaded, slice};
+use super::{Handle, OpInfo, Use, Value, callback, library, loaded, profiler, slice};
 use crate::error::{Result, Site};
 use crate::on_drop::OnDrop;
 
@@ -81,6 +81,7 @@ pub fn track_streams() {
 /// Must come before each call into libtorch that runs operators, and names it.
 #[inline]
 pub(super) fn enter(site: Site) {
+    profiler::note_call(site);
     let wanted = ACTIVE.get() || TRACKS_STREAMS.get() || race::is_on();
     if wanted || HOOKED.get() {
         HOOKED.set(wanted);
@@ -92,6 +93,9 @@ pub(super) fn enter(site: Site) {
 
 #[inline]
 pub fn report(site: Site, event: Event<'_>) -> Result<()> {
+    if let Event::HostWork(_) = event {
+        profiler::note_call(site);
+    }
     if ACTIVE.get() && !INSIDE.get() { broadcast(site, event) } else { Ok(()) }
 }
 

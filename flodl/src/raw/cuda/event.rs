@@ -56,17 +56,21 @@ impl EventHandle {
 
     #[inline]
     pub fn record(&self, stream: StreamId, site: Site) -> Result<()> {
-        let (Self { gpu, pointer, .. }, theirs) = (self, stream.gpu());
-        ensure!(theirs == *gpu, site, Device, "the event is on {gpu:?}, the stream on {theirs:?}");
         observe::report(site, Event::HostWork("records an event"))?;
-        // SAFETY: the event is alive, and streams are never destroyed.
-        unsafe {
-            check((gpu.api.event_record)(*pointer, gpu.index, stream.as_raw().cast()), site)
-        }?;
+        self.stamp(stream, site)?;
         self.stream.store(stream.as_raw().addr(), Relaxed);
         self.record.store(RECORDS.fetch_add(1, Relaxed) + 1, Relaxed);
-        race::event_recorded(pointer.addr(), stream);
+        race::event_recorded(self.pointer.addr(), stream);
         Ok(())
+    }
+
+    /// A record that only tells the time, and of which no observer knows.
+    #[inline]
+    pub fn stamp(&self, stream: StreamId, site: Site) -> Result<()> {
+        let (Self { gpu, pointer, .. }, theirs) = (self, stream.gpu());
+        ensure!(theirs == *gpu, site, Device, "the event is on {gpu:?}, the stream on {theirs:?}");
+        // SAFETY: the event is alive, and streams are never destroyed.
+        unsafe { check((gpu.api.event_record)(*pointer, gpu.index, stream.as_raw().cast()), site) }
     }
 
     #[inline]

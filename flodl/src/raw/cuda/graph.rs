@@ -1,5 +1,6 @@
 //! An owned CUDA graph, with the memory pool of the tensors made in it.
 
+use std::cell::Cell;
 use std::ptr;
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use flodl_sys::flodl_graph;
 use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
 use super::{EventHandle, Gpu, StreamId};
-use crate::error::{Result, Site};
+use crate::error::{Result, Site, ensure};
 use crate::on_drop::OnDrop;
 use crate::raw::GeneratorHandle;
 use crate::raw::status::check;
@@ -41,9 +42,25 @@ fn with_generators<R>(stream: StreamId, site: Site, body: impl FnOnce() -> Resul
     body()
 }
 
+thread_local! {
+    /// The graph that this thread is capturing, and how many marks it has.
+    static CAPTURING: Cell<Option<(Gpu, *mut flodl_graph, usize)>> = const { Cell::new(None) };
+}
+
+/// Notes this point of this thread's capture, so that a replay can record an event there. Marks
+/// count from zero, and those with no work between them are one.
+pub fn mark_capture(site: Site) -> Result<Option<usize>> {
+    let (Some((gpu, graph, _)), mut mark) = (CAPTURING.get(), 0) else { return Ok(None) };
+    // SAFETY: the graph is alive for as long as it is being captured.
+    unsafe { check((gpu.api.graph_mark)(graph, &mut mark), site) }?;
+    CAPTURING.set(Some((gpu, graph, mark + 1)));
+    Ok(Some(mark))
+}
+
 pub struct GraphHandle {
     gpu: Gpu,
     pointer: *mut flodl_graph,
+    marks: usize,
 }
 
 impl GraphHandle {
@@ -62,26 +79,38 @@ impl GraphHandle {
             unsafe {
                 check(begin(generators.as_ptr().cast(), generators.len(), &mut pointer), site)
             }?;
-            let graph = Self { gpu, pointer };
+            let mut graph = Self { gpu, pointer, marks: 0 };
+            CAPTURING.set(Some((gpu, pointer, 0)));
             let abandon = OnDrop(|| drop(graph.end(site)));
             let result = body()?;
             abandon.cancel();
-            graph.end(site)?;
+            graph.marks = graph.end(site)?;
             Ok((graph, result))
         };
         with_generators(stream, site, || gpu.scope(site, || stream.scope(site, capture)?)?)
     }
 
-    fn end(&self, site: Site) -> Result<()> {
+    /// Returns the number of marks.
+    fn end(&self, site: Site) -> Result<usize> {
+        let marks = CAPTURING.take().map_or(0, |(.., marks)| marks);
         // SAFETY: `capture` calls this once, on the thread and the stream that began.
-        unsafe { check((self.gpu.api.graph_end)(self.pointer), site) }
+        unsafe { check((self.gpu.api.graph_end)(self.pointer), site) }.map(|()| marks)
+    }
+
+    pub fn marks(&self) -> usize {
+        self.marks
     }
 
     /// Queues the recorded work on the current stream. All memory that it touches must be alive.
-    pub fn replay(&self, is_random: bool, site: Site) -> Result<()> {
-        // SAFETY: the capture ended well, and the owner keeps the graph's tensors.
+    /// `events` is empty, or has one to record at each mark.
+    pub fn replay(&self, is_random: bool, events: &[&EventHandle], site: Site) -> Result<()> {
+        let whole = events.is_empty() || events.len() == self.marks;
+        ensure!(whole, site, Other, "{} events for {} marks", events.len(), self.marks);
+        let events: Vec<_> = events.iter().map(|event| event.as_raw().cast()).collect();
+        let events = if events.is_empty() { ptr::null() } else { events.as_ptr() };
+        // SAFETY: the capture ended well, the owner keeps the graph's tensors, and the list is whole.
         let launch =
-            || unsafe { check((self.gpu.api.graph_replay)(self.pointer, is_random), site) };
+            || unsafe { check((self.gpu.api.graph_replay)(self.pointer, is_random, events), site) };
         if is_random {
             with_generators(StreamId::current(self.gpu, site)?, site, launch)
         } else {

@@ -11,6 +11,6 @@ mod stream;
 pub use event::EventHandle;
 pub(super) use gpu::lasting_failure;
 pub use gpu::{Gpu, device_count, empty_cache};
-pub use graph::{GraphHandle, exclude_captures};
+pub use graph::{GraphHandle, exclude_captures, mark_capture};
 pub use pinned::{DirectUploads, Pinned};
 pub use stream::StreamId;

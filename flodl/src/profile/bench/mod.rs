@@ -1,0 +1,229 @@
+//! Timing one kernel, or a few.
+//!
+//! `clock` takes one sample. This file decides how many to take, and `timing` says what they show.
+
+mod clock;
+mod peak;
+mod statistics;
+mod timing;
+
+pub use timing::{Comparison, Rate, Ratio, Timing};
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use crate::error::{Site, ensure};
+use crate::setters::setters;
+use crate::{DType, Device, Result};
+use clock::{Clock, Hold, Sample, Work};
+use statistics::Sorted;
+
+/// Taken whatever the time limit.
+const FEWEST_SAMPLES: usize = 5;
+/// With fewer, or in less time, an estimate does not count as steady.
+const ENOUGH_SAMPLES: usize = 20;
+const ENOUGH_TIME: Duration = Duration::from_millis(100);
+const MOST_SAMPLES: usize = 100_000;
+
+/// How long the work that `work` queues takes on `device`, with a warm cache. [`Bench`] has the
+/// settings.
+///
+/// ```
+/// # use flodl::{Device, Tensor, profile};
+/// let x = Tensor::randn(&[256, 256], Device::best().into())?;
+/// println!("{}", profile::time(x.device(), || x.matmul(&x))?);
+/// # Ok::<(), flodl::Error>(())
+/// ```
+#[track_caller]
+pub fn time<T>(device: Device, work: impl FnMut() -> Result<T>) -> Result<Timing> {
+    Bench::new(device).run(work)
+}
+
+/// The settings of a benchmark. It times the device's current stream, so work on others counts only
+/// if it is joined.
+#[derive(Clone, Copy, Debug)]
+pub struct Bench {
+    device: Device,
+    flush_l2: bool,
+    bytes: Option<usize>,
+    flops: Option<(f64, DType)>,
+    time_limit: Duration,
+    precision: f64,
+}
+
+impl Bench {
+    /// A benchmark of work on `device`.
+    pub fn new(device: Device) -> Self {
+        let (time_limit, precision) = (Duration::from_secs(2), 0.005);
+        Self { device, flush_l2: false, bytes: None, flops: None, time_limit, precision }
+    }
+
+    setters! {
+        /// Whether each sample starts with none of its data in the GPU's L2 cache; false unless set.
+        /// It does nothing on the CPU.
+        flush_l2: bool;
+        /// The bytes that one call reads and writes, to be told its bandwidth.
+        bytes: usize => bytes = Some(bytes);
+        /// When to stop if the estimate is not steady; 2 s unless set. There are always five samples.
+        time_limit: Duration;
+        /// The estimate is steady once the median is known to this share; 0.005 unless set.
+        precision: f64;
+    }
+
+    /// The floating-point operations of one call, and their dtype, to be told its rate.
+    #[must_use]
+    pub fn flops(self, count: f64, dtype: DType) -> Self {
+        Self { flops: Some((count, dtype)), ..self }
+    }
+
+    /// Times `work`, which is called many times.
+    #[track_caller]
+    pub fn run<T>(self, mut work: impl FnMut() -> Result<T>) -> Result<Timing> {
+        let site = Site::here("Bench::run");
+        let (series, overhead) = self.sample(&mut [&mut || work().map(drop)], site)?;
+        self.summarize(&series[0], overhead, site)
+    }
+
+    /// Starts a comparison, with the variant that the others are measured against.
+    ///
+    /// ```
+    /// # use flodl::{Device, Tensor, profile::Bench};
+    /// let x = Tensor::randn(&[1 << 16], Device::best().into())?;
+    /// let comparison = Bench::new(x.device())
+    ///     .variant("by hand", || &x * x.sigmoid())
+    ///     .variant("fused", || x.silu())
+    ///     .compare()?;
+    /// println!("{comparison}");
+    /// # Ok::<(), flodl::Error>(())
+    /// ```
+    pub fn variant<'a, T>(self, name: &str, work: impl FnMut() -> Result<T> + 'a) -> Variants<'a> {
+        Variants { bench: self, names: Vec::new(), works: Vec::new() }.variant(name, work)
+    }
+
+    /// One sample of each in every round, and the events' own cost.
+    fn sample(&self, works: &mut [Work<'_>], site: Site) -> Result<(Vec<Series>, f64)> {
+        ensure!(
+            self.precision >= 0.0,
+            site,
+            InvalidArgument,
+            "the precision is {}",
+            self.precision
+        );
+        let clock = Clock::new(self.device, self.flush_l2, site)?;
+        let mut series = Vec::new();
+        for work in works.iter_mut() {
+            series.push(Series { hold: clock.warm_up(work)?, samples: Vec::new() });
+        }
+        let (overhead, start) = (clock.overhead()?, Instant::now());
+        let (count, mut next_look) = (works.len(), ENOUGH_SAMPLES);
+        for round in 1..=MOST_SAMPLES {
+            // Each takes every place in turn, so that none always runs in another's wake.
+            for at in (0..count).map(|place| (place + round) % count) {
+                let sample = clock.sample(series[at].hold, works[at])?;
+                series[at].samples.push(sample);
+            }
+            if round >= FEWEST_SAMPLES && start.elapsed() >= self.time_limit {
+                break;
+            }
+            if round >= next_look && start.elapsed() >= ENOUGH_TIME {
+                if series.iter().all(|series| self.is_steady(&series.seconds(overhead))) {
+                    break;
+                }
+                next_look = round + round / 4;
+            }
+        }
+        Ok((series, overhead))
+    }
+
+    fn is_steady(&self, seconds: &Sorted) -> bool {
+        // Events tick every 32 ns, so no number of samples gets closer than that.
+        const TICK: f64 = 32e-9;
+        let (low, high) = seconds.median_bounds();
+        seconds.len() >= ENOUGH_SAMPLES
+            && (high - low) / 2.0 <= (self.precision * seconds.quantile(0.5)).max(TICK)
+    }
+
+    fn summarize(&self, series: &Series, overhead: f64, site: Site) -> Result<Timing> {
+        let seconds = series.seconds(overhead);
+        let rate =
+            |amount: f64, peak: f64| Rate { per_second: amount / seconds.quantile(0.5), peak };
+        let bandwidth = |bytes| peak::bandwidth(self.device).map(|peak| rate(bytes as f64, peak));
+        let flops =
+            |(count, dtype)| peak::flops(self.device, dtype, site).map(|peak| rate(count, peak));
+        Ok(Timing {
+            device: self.device,
+            is_steady: self.is_steady(&seconds),
+            hides_launches: series.hides_launches(),
+            bandwidth: self.bytes.map(bandwidth).transpose()?,
+            flops: self.flops.map(flops).transpose()?,
+            seconds,
+        })
+    }
+}
+
+/// The samples of one variant.
+struct Series {
+    hold: Hold,
+    samples: Vec<Sample>,
+}
+
+impl Series {
+    fn hides_launches(&self) -> bool {
+        2 * self.samples.iter().filter(|sample| sample.was_held).count() > self.samples.len()
+    }
+
+    /// By round. A round in which the host was late, against its habit, has none.
+    fn by_round(&self, overhead: f64) -> impl Iterator<Item = Option<f64>> {
+        let (strict, least) = (self.hides_launches(), 1e-9);
+        let net = move |sample: &Sample| (sample.seconds - overhead).max(least);
+        self.samples.iter().map(move |sample| (sample.was_held || !strict).then(|| net(sample)))
+    }
+
+    fn seconds(&self, overhead: f64) -> Sorted {
+        self.by_round(overhead).flatten().collect()
+    }
+}
+
+/// Ways to do one thing, to be timed in turn so that drift in the clock rate falls on all alike.
+#[must_use]
+pub struct Variants<'a> {
+    bench: Bench,
+    names: Vec<String>,
+    works: Vec<Box<dyn FnMut() -> Result<()> + 'a>>,
+}
+
+impl<'a> Variants<'a> {
+    /// Adds another.
+    pub fn variant<T>(mut self, name: &str, mut work: impl FnMut() -> Result<T> + 'a) -> Self {
+        self.names.push(name.to_owned());
+        self.works.push(Box::new(move || work().map(drop)));
+        self
+    }
+
+    /// Times them all.
+    #[track_caller]
+    pub fn compare(mut self) -> Result<Comparison> {
+        let site = Site::here("Variants::compare");
+        let mut works: Vec<Work<'_>> = self.works.iter_mut().map(|work| work as Work<'_>).collect();
+        let (series, overhead) = self.bench.sample(&mut works, site)?;
+        let mut variants = Vec::new();
+        for (name, own) in self.names.into_iter().zip(&series) {
+            // Most rounds of each have a time, so some have both.
+            let pairs = own.by_round(overhead).zip(series[0].by_round(overhead));
+            let ratios: Sorted = pairs.filter_map(|(own, first)| Some(own? / first?)).collect();
+            let (estimate, (low, high)) = (ratios.quantile(0.5), ratios.median_bounds());
+            variants.push((
+                name,
+                self.bench.summarize(own, overhead, site)?,
+                Ratio { estimate, low, high },
+            ));
+        }
+        Ok(Comparison { variants })
+    }
+}
+
+impl fmt::Debug for Variants<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Variants").field("names", &self.names).finish_non_exhaustive()
+    }
+}

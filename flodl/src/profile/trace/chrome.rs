@@ -1,0 +1,61 @@
+//! A trace in Chrome's Trace Event Format.
+//!
+//! Kineto can write one, but it has no spans from replays, and it does not escape names.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::{Activity, ActivityKind, Trace};
+
+pub(super) fn json(trace: &Trace) -> String {
+    let titles: BTreeMap<_, _> = trace.activities.iter().map(Activity::lane).collect();
+    // The host and the GPU are shown as two processes, and their lanes as threads.
+    let place = |(lane, number): (&(ActivityKind, _), usize)| {
+        (*lane, (1 + u8::from(lane.0 >= ActivityKind::GpuSpan), number))
+    };
+    let places: HashMap<(_, Option<u32>), _> = titles.keys().zip(10..).map(place).collect();
+    let mut events = Vec::new();
+    for (pid, name) in [(1, "host"), (2, &trace.device_name)] {
+        events.push(
+            json!({ "ph": "M", "name": "process_name", "pid": pid, "args": { "name": name } }),
+        );
+    }
+    for (lane, title) in &titles {
+        let (pid, tid) = places[lane];
+        events.push(json!({ "ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": { "name": title } }));
+    }
+
+    let calls = trace.activities.iter().filter(|activity| activity.kind == ActivityKind::CudaCall);
+    let mut launches: HashMap<_, _> = calls.map(|call| (call.launch_id, call)).collect();
+    let event = |activity: &Activity, phase: &str, name: &str| {
+        let (pid, tid) = places[&activity.lane().0];
+        json!({ "ph": phase, "name": name, "pid": pid, "tid": tid, "ts": microseconds(activity.start) })
+    };
+    for activity in &trace.activities {
+        let mut slice = event(activity, "X", &activity.name);
+        slice["cat"] = json!(format!("{:?}", activity.kind));
+        slice["dur"] = microseconds(activity.duration);
+        if let Some(location) = activity.location {
+            slice["args"] = json!({ "line": location.to_string() });
+        }
+        events.push(slice);
+        // An arrow from a launch to the first of its work.
+        if let Some(launch) =
+            activity.is_gpu_work().then(|| launches.remove(&activity.launch_id)).flatten()
+        {
+            for mut end in [event(launch, "s", "launch"), event(activity, "f", "launch")] {
+                (end["cat"], end["id"], end["bp"]) =
+                    (json!("launch"), json!(activity.launch_id), json!("e"));
+                events.push(end);
+            }
+        }
+    }
+    let lines = Vec::from_iter(events.iter().map(Value::to_string)).join(",\n");
+    format!("{{\"traceEvents\":[\n{lines}\n]}}\n")
+}
+
+fn microseconds(time: Duration) -> Value {
+    json!(time.as_nanos() as f64 / 1e3)
+}

@@ -1,0 +1,170 @@
+//! Everything that happened in a stretch of a program.
+//!
+//! `record` runs the profiler and puts what it saw on one clock. `analysis` draws the tables and
+//! shares from that, and `chrome` and `report` write the two kinds of file.
+
+mod analysis;
+mod chrome;
+mod intervals;
+mod record;
+mod report;
+
+pub use analysis::{HostWait, KernelRow, OpRow};
+
+use std::fmt;
+use std::panic::Location;
+use std::path::Path;
+use std::time::Duration;
+
+use super::SpanTable;
+use crate::Device;
+use crate::error::{ErrorKind, Result, Site};
+
+/// A record of operations, kernels, copies and spans, from libtorch's Kineto profiler. It prints as
+/// a summary and the heads of its tables.
+///
+/// ```
+/// # use flodl::{Device, Tensor, profile::Trace};
+/// let x = Tensor::randn(&[64, 64], Device::best().into())?;
+/// let trace = Trace::record(x.device(), || x.matmul(&x))?;
+/// assert!(trace.ops().iter().any(|op| op.name == "aten::mm" && op.calls == 1));
+/// # Ok::<(), flodl::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Trace {
+    /// The device that was traced.
+    pub device: Device,
+    /// From the start until the device had finished.
+    pub duration: Duration,
+    /// On a GPU, the most bytes that tensors held meanwhile. A replay's intermediate results are not
+    /// among them. On the CPU, the most that the process has ever had resident.
+    pub peak_memory: usize,
+    /// On a GPU, the most bytes that the allocator held meanwhile, those of compiled steps too.
+    pub peak_reserved: Option<usize>,
+    /// The totals of the spans.
+    pub spans: SpanTable,
+    device_name: String,
+    /// In the order of their starts, and the longer first.
+    activities: Vec<Activity>,
+}
+
+/// What kind of thing an [`Activity`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum ActivityKind {
+    /// A span, on the host.
+    HostSpan,
+    /// An operator or a node of the backward pass, on the host.
+    Op,
+    /// A call into CUDA, on the host.
+    CudaCall,
+    /// A call of the user's in which the host waited for the GPU.
+    Wait,
+    /// A span, on a stream.
+    GpuSpan,
+    /// A kernel.
+    Kernel,
+    /// A copy between the host and the GPU.
+    Transfer,
+    /// A copy within the GPU's memory, or a fill of it.
+    Memory,
+}
+
+/// One thing that happened.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Activity {
+    /// Its kind.
+    pub kind: ActivityKind,
+    /// The name of the operator, kernel or span.
+    pub name: String,
+    /// When it began, after the trace did.
+    pub start: Duration,
+    /// How long it took.
+    pub duration: Duration,
+    /// The profiler's number for its stream, if it is a kernel or a copy. Spans on the GPU number
+    /// their streams from one.
+    pub stream: Option<u32>,
+    /// The line that called flodl, for what the host did.
+    pub location: Option<&'static Location<'static>>,
+    /// The same for an operator and the work that it queued.
+    op_id: Option<u64>,
+    /// The same for a call into CUDA and the work that it queued.
+    launch_id: Option<u64>,
+}
+
+impl Activity {
+    fn end(&self) -> Duration {
+        self.start + self.duration
+    }
+
+    fn is_gpu_work(&self) -> bool {
+        matches!(self.kind, ActivityKind::Kernel | ActivityKind::Transfer | ActivityKind::Memory)
+    }
+
+    /// Where it is drawn, as something to sort by and a title.
+    fn lane(&self) -> ((ActivityKind, Option<u32>), String) {
+        let kind = if self.is_gpu_work() { ActivityKind::Kernel } else { self.kind };
+        let title = match (kind, self.stream.unwrap_or(1)) {
+            (ActivityKind::HostSpan, _) => "spans".to_owned(),
+            (ActivityKind::Op, _) => "operators".to_owned(),
+            (ActivityKind::CudaCall, _) => "CUDA calls".to_owned(),
+            (ActivityKind::Wait, _) => "waits for the GPU".to_owned(),
+            (ActivityKind::GpuSpan, 1) => "spans on the GPU".to_owned(),
+            (ActivityKind::GpuSpan, stream) => format!("spans on the GPU ({stream})"),
+            (_, stream) => format!("stream {stream}"),
+        };
+        ((kind, self.stream), title)
+    }
+}
+
+impl Trace {
+    /// Runs `body` under the profiler, and waits for the device before and after.
+    ///
+    /// It sees this thread's operators and spans, and every thread's kernels and copies on `device`.
+    /// A process records one trace at a time. It starts the GPU's peaks of memory afresh.
+    #[track_caller]
+    pub fn record<T>(device: Device, body: impl FnOnce() -> Result<T>) -> Result<Self> {
+        record::record(device, Site::here("Trace::record"), || body().map(drop))
+    }
+
+    /// All that happened, in order.
+    pub fn activities(&self) -> &[Activity] {
+        &self.activities
+    }
+
+    /// Writes a trace in Chrome's format, which [Perfetto](https://ui.perfetto.dev) opens.
+    #[track_caller]
+    pub fn save_chrome_trace(&self, path: impl AsRef<Path>) -> Result<()> {
+        save(path.as_ref(), &chrome::json(self), Site::here("save_chrome_trace"))
+    }
+
+    /// Writes a page with the timeline and the tables. It needs no other file and no network.
+    #[track_caller]
+    pub fn save_report(&self, path: impl AsRef<Path>) -> Result<()> {
+        save(path.as_ref(), &report::html(self), Site::here("save_report"))
+    }
+}
+
+fn save(path: &Path, text: &str, site: Site) -> Result<()> {
+    std::fs::write(path, text)
+        .map_err(|error| site.error(ErrorKind::Io, format!("{}: {error}", path.display())))
+}
+
+impl fmt::Display for Trace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const HEAD: usize = 10;
+        let figures =
+            self.figures().into_iter().map(|figure| format!("{} {}", figure.name, figure.value));
+        write!(f, "{}: {}", self.device_name, Vec::from_iter(figures).join(", "))?;
+        for (_, mut table) in self.tables() {
+            let more = table.rows.len().saturating_sub(HEAD);
+            table.rows.truncate(HEAD);
+            write!(f, "\n\n{table}")?;
+            if more > 0 {
+                write!(f, "\nand {more} more")?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,110 @@
+//! A trace as one HTML page. The figures and tables are plain HTML, and a script draws the timeline.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde_json::{Value, json};
+
+use super::analysis::{Figure, short_name};
+use super::intervals::nesting;
+use super::{Activity, ActivityKind, Trace};
+use crate::text::Table;
+
+/// A table's further rows are folded away.
+const ROWS_SHOWN: usize = 10;
+/// Operators that are nested deeper are left off the timeline.
+const DEEPEST_OP: usize = 3;
+
+pub(super) fn html(trace: &Trace) -> String {
+    let figure = |Figure { name, value, remark }| {
+        let [name, value, remark] = [name, &value, &remark].map(escaped);
+        format!("<div class=figure><h2>{name}</h2><strong>{value}</strong><p>{remark}</p></div>\n")
+    };
+    format!(
+        include_str!("report.html"),
+        style = include_str!("report.css"),
+        script = include_str!("report.js"),
+        device = escaped(&trace.device_name),
+        figures = String::from_iter(trace.figures().into_iter().map(figure)),
+        tables =
+            String::from_iter(trace.tables().iter().map(|(title, table)| section(title, table))),
+        // In a script element only `<` means anything to HTML.
+        timeline = timeline(trace).to_string().replace('<', "\\u003c"),
+    )
+}
+
+fn escaped(text: &str) -> String {
+    let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&quot;")];
+    entities.iter().fold(text.to_owned(), |text, (sign, entity)| text.replace(*sign, entity))
+}
+
+fn section(title: &str, table: &Table) -> String {
+    let class = |is_number| if is_number { " class=number" } else { "" };
+    let head = table
+        .columns()
+        .map(|(heading, is_number)| format!("<th{}>{heading}</th>", class(is_number)));
+    let row = |(number, cells): (usize, &Vec<String>)| {
+        let cells = cells.iter().zip(table.columns()).enumerate().map(
+            |(column, (cell, (_, is_number)))| {
+                let cell = escaped(cell);
+                match column {
+                    0 => format!("<td class=name title=\"{cell}\">{cell}</td>"),
+                    _ if column + 1 == table.headings.len() => {
+                        format!("<td class=share style=\"--share:{cell}\">{cell}</td>")
+                    }
+                    _ => format!("<td{}>{cell}</td>", class(is_number)),
+                }
+            },
+        );
+        format!(
+            "<tr{}>{}</tr>\n",
+            if number < ROWS_SHOWN { "" } else { " class=more" },
+            String::from_iter(cells)
+        )
+    };
+    let (head, rows) =
+        (String::from_iter(head), String::from_iter(table.rows.iter().enumerate().map(row)));
+    let unfold = match table.rows.len() {
+        count if count > ROWS_SHOWN => format!("<label><input type=checkbox> all {count}</label>"),
+        _ => String::new(),
+    };
+    format!(
+        "<section><header><h2>{title}</h2>{unfold}</header><table><thead><tr>{head}</tr></thead><tbody>\n{rows}</tbody></table></section>\n"
+    )
+}
+
+/// Lanes of rows of bars. A bar is a start and a length in nanoseconds, and the place of its label.
+fn timeline(trace: &Trace) -> Value {
+    let mut lanes = BTreeMap::<_, Vec<&Activity>>::new();
+    for activity in
+        trace.activities.iter().filter(|activity| activity.kind != ActivityKind::CudaCall)
+    {
+        lanes.entry(activity.lane()).or_default().push(activity);
+    }
+    let (mut labels, mut places) = (Vec::new(), HashMap::new());
+    let mut bar = |activity: &Activity| {
+        let Activity { kind, name, location, start, duration, .. } = activity;
+        let place = *places.entry((*kind, name.clone(), *location)).or_insert_with(|| {
+            let name = if activity.is_gpu_work() { short_name(name) } else { name.clone() };
+            labels.push(json!({ "kind": format!("{kind:?}"), "name": name, "line": location.map(ToString::to_string) }));
+            labels.len() - 1
+        });
+        json!([start.as_nanos() as u64, duration.as_nanos() as u64, place])
+    };
+    let mut drawn = Vec::new();
+    for (((kind, _), title), activities) in lanes {
+        let mut rows = Vec::<Vec<Value>>::new();
+        nesting(
+            activities.iter().map(|activity| activity.start..activity.end()),
+            |place, around| {
+                // A kernel may start just before the last one of its stream ends.
+                let depth = if kind == ActivityKind::Kernel { 0 } else { around.len() };
+                if kind != ActivityKind::Op || depth < DEEPEST_OP {
+                    rows.resize_with(rows.len().max(depth + 1), Vec::new);
+                    rows[depth].push(bar(activities[place]));
+                }
+            },
+        );
+        drawn.push(json!({ "title": title, "onGpu": kind >= ActivityKind::GpuSpan, "rows": rows }));
+    }
+    json!({ "duration": trace.duration.as_nanos() as u64, "labels": labels, "lanes": drawn })
+}

@@ -1,0 +1,132 @@
+//! Named ranges, and libtorch's Kineto profiler.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::ffi::{CStr, c_void};
+
+use flodl_sys::{self as sys, flodl_activity};
+use parking_lot::Mutex;
+
+use super::status::{Failure, check};
+use super::{library, loaded};
+use crate::error::{ErrorKind, Result, Site};
+use crate::on_drop::OnDrop;
+
+/// Runs `body` in a range that NVTX and the profiler see.
+pub fn in_range<R>(name: &str, site: Site, body: impl FnOnce() -> R) -> Result<R> {
+    let core = &library(site)?.core;
+    // SAFETY: the name has that length.
+    unsafe { check((core.range_begin)(name.as_ptr().cast(), name.len()), site) }?;
+    // SAFETY: it ends the range above, on the same thread, after any that `body` began.
+    let _end = OnDrop(|| unsafe { (core.range_end)() });
+    Ok(body())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Op,
+    Range,
+    /// The thread begins a call of the user's.
+    Call(Site),
+    /// A call into CUDA's runtime or driver.
+    Api,
+    Kernel,
+    Copy,
+    Fill,
+}
+
+/// Something that the profiler saw. Times are nanoseconds.
+#[derive(Clone, Debug)]
+pub struct Activity {
+    pub kind: Kind,
+    pub name: String,
+    pub device: i32,
+    /// A thread or a stream.
+    pub lane: i64,
+    pub start: u64,
+    pub end: u64,
+    /// Operators have one series, and CUDA's calls share another with their work.
+    pub id: u64,
+    /// That of the operator which asked for this, or zero.
+    pub op_id: u64,
+}
+
+const CALL: &str = "flodl::call ";
+
+thread_local! {
+    static PROFILING: Cell<bool> = const { Cell::new(false) };
+    /// A call's mark has only room for a name, which holds its number here.
+    static SITES: RefCell<HashMap<Site, usize>> = RefCell::default();
+}
+
+/// Lets the profiler tell whose line the next operators and waits belong to.
+#[inline]
+pub(super) fn note_call(site: Site) {
+    #[cold]
+    fn mark(site: Site) {
+        let number = SITES.with_borrow_mut(|sites| {
+            let next = sites.len();
+            *sites.entry(site).or_insert(next)
+        });
+        let name = format!("{CALL}{number}");
+        // SAFETY: the name has that length.
+        unsafe { Failure::take((loaded().profiler_mark)(name.as_ptr().cast(), name.len())) };
+    }
+    if PROFILING.get() {
+        mark(site);
+    }
+}
+
+/// What happens while `body` runs: this thread's operators and, with CUDA, all threads' work there.
+pub fn profile(
+    with_cuda: bool,
+    site: Site,
+    body: impl FnOnce() -> Result<()>,
+) -> Result<Vec<Activity>> {
+    static PROFILER: Mutex<()> = Mutex::new(());
+    let busy = || site.error(ErrorKind::InvalidArgument, "another trace is being recorded");
+    let (start, _alone) =
+        (library(site)?.core.profiler_start, PROFILER.try_lock().ok_or_else(busy)?);
+    // SAFETY: no other thread is profiling.
+    unsafe { check(start(with_cuda), site) }?;
+    PROFILING.set(true);
+    let abandon = OnDrop(|| drop(stop(site)));
+    body()?;
+    abandon.cancel();
+    stop(site)
+}
+
+fn stop(site: Site) -> Result<Vec<Activity>> {
+    struct Found {
+        sites: HashMap<usize, Site>,
+        activities: Vec<Activity>,
+    }
+
+    unsafe extern "C" fn receive(found: *mut c_void, activity: *const flodl_activity) {
+        // SAFETY: the context is the value below, and the shim lends an activity with a C string.
+        let (found, activity, name) =
+            unsafe { (&mut *found.cast::<Found>(), *activity, CStr::from_ptr((*activity).name)) };
+        let flodl_activity { kind, device, lane, start_ns: start, end_ns, id, op_id, .. } =
+            activity;
+        let name = name.to_string_lossy().into_owned();
+        let call = || found.sites.get(&name.strip_prefix(CALL)?.parse().ok()?).copied();
+        let kind = match kind {
+            sys::FLODL_ACTIVITY_OP => call().map_or(Kind::Op, Kind::Call),
+            sys::FLODL_ACTIVITY_RANGE => Kind::Range,
+            sys::FLODL_ACTIVITY_COPY => Kind::Copy,
+            sys::FLODL_ACTIVITY_FILL => Kind::Fill,
+            sys::FLODL_ACTIVITY_KERNEL => Kind::Kernel,
+            sys::FLODL_ACTIVITY_RUNTIME_CALL | sys::FLODL_ACTIVITY_DRIVER_CALL => Kind::Api,
+            _ => return,
+        };
+        let end = end_ns.max(start);
+        found.activities.push(Activity { kind, name, device, lane, start, end, id, op_id });
+    }
+
+    PROFILING.set(false);
+    let sites = SITES.take().into_iter().map(|(site, number)| (number, site)).collect();
+    let mut found = Found { sites, activities: Vec::new() };
+    // SAFETY: this thread started the profiler, and the context is what `receive` expects.
+    unsafe { check((loaded().profiler_stop)(receive, (&raw mut found).cast()), site) }?;
+    Ok(found.activities)
+}
