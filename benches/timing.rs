@@ -1,10 +1,10 @@
 //! How near `profile::Bench` gets to CUPTI's durations. It prints one JSON object for each kernel and
 //! state of the cache, in microseconds; `compare_timing.py` adds Triton's and makes the table.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use flodl::prelude::*;
-use flodl::profile::{Activity, ActivityKind, Bench, Trace};
+use flodl::profile::{Activity, ActivityKind, Bench, Timing, Trace};
 use flodl::{CudaEvent, CudaEventFlags, cuda};
 use serde_json::json;
 
@@ -39,9 +39,15 @@ fn work((kind, size): (&str, usize)) -> Result<Work> {
     })
 }
 
-/// It runs for a fixed time, so that the GPU is as warm with the profiler as without.
-fn bench(flush: bool) -> Bench {
-    Bench::new(GPU).flush_l2(flush).precision(0.0).time_limit(Duration::from_millis(600))
+/// It runs for a fixed time, after a rest: the power limit slows a large product by up to a tenth
+/// within a second, and must do so alike with the profiler and without.
+fn bench(work: &Work, flush: bool) -> Result<Timing> {
+    let once = Instant::now();
+    work().and_then(|()| cuda::synchronize(GPU))?;
+    if once.elapsed() > Duration::from_micros(500) {
+        std::thread::sleep(Duration::from_secs(2));
+    }
+    Bench::new(GPU).flush_l2(flush).precision(0.0).time_limit(Duration::from_millis(300)).run(work)
 }
 
 fn median(mut times: Vec<Duration>) -> Duration {
@@ -76,8 +82,7 @@ fn on_the_gpu(trace: &Trace) -> Vec<&Activity> {
 fn by_cupti(work: &Work, flush: bool) -> Result<Duration> {
     let parts = on_the_gpu(&Trace::record(GPU, work)?).len();
     let mut samples = 0;
-    let trace =
-        Trace::record(GPU, || bench(flush).run(work).map(|timing| samples = timing.samples()))?;
+    let trace = Trace::record(GPU, || bench(work, flush).map(|timing| samples = timing.samples()))?;
     // Each sample starts with the kernel that holds the stream, and ends with the work.
     let duration = |sample: &[&Activity]| {
         let (first, last) = (sample[sample.len() - parts], sample[sample.len() - 1]);
@@ -97,7 +102,7 @@ fn main() -> Result<()> {
     let mut found = Vec::new();
     for (kernel, flush) in cases() {
         let work = work(kernel)?;
-        found.push([bench(flush).run(&work)?.median(), plain(&work, flush)?].map(microseconds));
+        found.push([bench(&work, flush)?.median(), plain(&work, flush)?].map(microseconds));
     }
     for ((kernel, flush), [flodl, plain]) in cases().zip(found) {
         let ((kind, size), cupti) = (kernel, microseconds(by_cupti(&work(kernel)?, flush)?));

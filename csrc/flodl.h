@@ -25,6 +25,7 @@ typedef struct flodl_storage flodl_storage;      // c10::StorageImpl
 typedef struct flodl_generator flodl_generator;  // c10::GeneratorImpl
 typedef struct flodl_event flodl_event;          // what a cudaEvent_t points to
 typedef struct flodl_stream flodl_stream;        // what a cudaStream_t points to
+typedef struct flodl_range flodl_range;          // at::RecordFunction
 typedef struct flodl_graph flodl_graph;
 
 // ---- error.cpp
@@ -254,9 +255,10 @@ void flodl_generator_release(flodl_generator* generator);
 
 // ---- profiler.cpp
 
-// A named range of this thread, for NVTX and the profiler. Ranges nest, and each must be ended.
-flodl_error* flodl_range_begin(const char* name, size_t length);
-void flodl_range_end(void);
+// A named range of this thread, for NVTX and the profiler. Ranges nest, and each must be ended,
+// even if it is null.
+flodl_error* flodl_range_begin(const char* name, size_t length, flodl_range** out);
+void flodl_range_end(flodl_range* range);
 // A point in this thread's operators, for the profiler alone.
 flodl_error* flodl_profiler_mark(const char* name, size_t length);
 

@@ -1,6 +1,8 @@
 // Named ranges, and libtorch's Kineto profiler.
 
 #include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
+#include <dlfcn.h>
 #include <torch/csrc/autograd/profiler_kineto.h>
 
 #include "barrier.hpp"
@@ -17,9 +19,7 @@ const profiling::ProfilerStubs* nvtx() {
   return stubs->enabled() ? stubs : nullptr;
 }
 
-// Null for a range that no profiler sees.
-thread_local std::vector<std::unique_ptr<at::RecordFunction>> open_ranges;
-
+// Null if no profiler is listening.
 std::unique_ptr<at::RecordFunction> record(at::RecordScope scope, std::string_view name) {
   auto callbacks = at::getStepCallbacksUnlessEmpty(scope);
   if (!callbacks) return nullptr;
@@ -28,19 +28,33 @@ std::unique_ptr<at::RecordFunction> record(at::RecordScope scope, std::string_vi
   return range;
 }
 
+bool profiling_cuda = false;
+
+// Kineto describes the GPUs even in a profile of the CPU, and prints an error if there is no
+// driver. No header that ships has its log level.
+std::unique_ptr<kineto::ProfilerResult> stop_quietly() {
+  auto* level =
+      static_cast<std::atomic_int*>(dlsym(RTLD_DEFAULT, "_ZN9libkineto6Logger14severityLevel_E"));
+  if (!level) return kineto::disableProfiler();
+  const auto back =
+      c10::make_scope_exit([level, before = level->exchange(INT_MAX)] { *level = before; });
+  return kineto::disableProfiler();
+}
+
 }  // namespace
 }  // namespace flodl
 
-flodl_error* flodl_range_begin(const char* name, size_t length) {
+flodl_error* flodl_range_begin(const char* name, size_t length, flodl_range** out) {
   return flodl::guarded([&] {
-    flodl::open_ranges.push_back(flodl::record(at::RecordScope::USER_SCOPE, {name, length}));
+    auto range = flodl::record(at::RecordScope::USER_SCOPE, {name, length});
     if (const auto* nvtx = flodl::nvtx()) nvtx->rangePush(std::string(name, length).c_str());
+    *out = reinterpret_cast<flodl_range*>(range.release());
   });
 }
 
-void flodl_range_end(void) {
+void flodl_range_end(flodl_range* range) {
   if (const auto* nvtx = flodl::nvtx()) nvtx->rangePop();
-  flodl::open_ranges.pop_back();
+  delete reinterpret_cast<at::RecordFunction*>(range);
 }
 
 flodl_error* flodl_profiler_mark(const char* name, size_t length) {
@@ -52,6 +66,7 @@ flodl_error* flodl_profiler_start(bool with_cuda) {
     using flodl::profiling::ActivityType;
     std::set<ActivityType> activities{ActivityType::CPU};
     if (with_cuda) activities.insert(ActivityType::CUDA);
+    flodl::profiling_cuda = with_cuda;
     const flodl::profiling::ProfilerConfig config(flodl::profiling::ProfilerState::KINETO);
     flodl::kineto::prepareProfiler(config, activities);
     flodl::kineto::enableProfiler(config, activities);
@@ -60,7 +75,8 @@ flodl_error* flodl_profiler_start(bool with_cuda) {
 
 flodl_error* flodl_profiler_stop(flodl_activity_receiver receive, void* context) {
   return flodl::guarded([&] {
-    const auto result = flodl::kineto::disableProfiler();
+    const auto result =
+        flodl::profiling_cuda ? flodl::kineto::disableProfiler() : flodl::stop_quietly();
     for (const auto& event : result->events()) {
       const std::string name = event.name();
       const flodl_activity activity{event.activityType(),  event.deviceIndex(),

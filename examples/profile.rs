@@ -20,7 +20,7 @@ use flodl::{Generator, SharedTensor};
 
 const CLASSES: usize = 10;
 const STEPS: u64 = 50;
-const TRACED_STEPS: usize = 6;
+const TRACED_STEPS: usize = 8;
 
 /// Profiles a kernel and a small training run.
 #[derive(Parser)]
@@ -94,14 +94,21 @@ fn run(args: &Args) -> Result<()> {
         Ok((loss, images, labels))
     };
 
+    let accuracy = |images: &Tensor, labels: &Tensor| {
+        let right = span("check", || no_grad(|| net.forward(images))?.argmax(1)?.eq(labels))?;
+        // Reading a value makes the host wait, and the report points at this line.
+        right.to_dtype(DType::F64)?.mean(..)?.item::<f64>()
+    };
+
     let (timer, mean) = (SpanTimer::start(device)?, Mean::new(device)?);
     let mut progress = Progress::new(STEPS).label("training");
     for done in 1..=STEPS {
-        let (loss, ..) = span("step", &mut step)?;
+        let (loss, images, labels) = span("step", &mut step)?;
         progress.step(&loss)?;
         mean.add(&loss)?;
         if done % 10 == 0 {
             log.log("loss", done, mean.take()?)?;
+            log.log("accuracy", done, accuracy(&images, &labels)?)?;
         }
     }
     progress.finish()?;
@@ -110,11 +117,8 @@ fn run(args: &Args) -> Result<()> {
     let trace = Trace::record(device, || {
         for done in 1..=TRACED_STEPS {
             let (_, images, labels) = span("step", &mut step)?;
-            if done % 3 == 0 {
-                // Reading a value makes the host wait, and the report points at this line.
-                let right =
-                    span("check", || no_grad(|| net.forward(&images))?.argmax(1)?.eq(labels))?;
-                log.log("right", STEPS + done as u64, right.sum(..)?.item::<i64>()? as f64)?;
+            if done % 4 == 0 {
+                accuracy(&images, &labels)?;
             }
         }
         Ok(())

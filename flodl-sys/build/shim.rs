@@ -27,7 +27,8 @@ impl Compiler {
     }
 
     pub fn build(&self, libtorch: &Libtorch, toolkit: Option<&Path>, out: &Path) -> Result<()> {
-        let core = self.command(libtorch, &["torch_cpu", "c10"]);
+        let mut core = self.command(libtorch, &["torch_cpu", "c10"]);
+        core.arg("-ldl");
         let cuda = toolkit.map(|toolkit| {
             let mut cuda = self.command(libtorch, &["torch_cuda", "c10_cuda", "torch_cpu", "c10"]);
             cuda.arg("-isystem").arg(toolkit.join("include"));

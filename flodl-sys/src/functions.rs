@@ -79,8 +79,8 @@ function_table! {
         fn generator_retain(generator: *mut flodl_generator);
         fn generator_release(generator: *mut flodl_generator);
 
-        fn range_begin(name: *const c_char, length: usize) -> Status;
-        fn range_end();
+        fn range_begin(name: *const c_char, length: usize, out: *mut *mut flodl_range) -> Status;
+        fn range_end(range: *mut flodl_range);
         fn profiler_mark(name: *const c_char, length: usize) -> Status;
         fn profiler_start(with_cuda: bool) -> Status;
         fn profiler_stop(receive: flodl_activity_receiver, context: *mut c_void) -> Status;

@@ -57,6 +57,7 @@ header_types! {
         flodl_generator,
         flodl_event,
         flodl_stream,
+        flodl_range,
         flodl_graph,
     }
 

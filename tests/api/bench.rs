@@ -25,9 +25,9 @@ fn on_the_cpu_it_uses_the_hosts_clock_and_says_so() -> Result<()> {
 }
 
 #[test]
-fn it_stops_at_the_time_limit_with_five_samples_and_passes_errors_on() -> Result<()> {
+fn it_stops_at_the_time_limit_with_six_samples_and_passes_errors_on() -> Result<()> {
     let timing = Bench::new(Device::Cpu).time_limit(Duration::ZERO).run(|| Ok(()))?;
-    assert_eq!((timing.samples(), timing.is_steady), (5, false));
+    assert_eq!((timing.samples(), timing.is_steady), (6, false));
     assert!(timing.to_string().contains("not steady"));
     let lax = Bench::new(Device::Cpu).time_limit(Duration::MAX).precision(10.0);
     assert!(lax.run(|| nap(MS))?.is_steady);
@@ -48,7 +48,7 @@ fn variants_take_turns_in_changing_order() -> Result<()> {
     let bench = Bench::new(Device::Cpu).time_limit(Duration::ZERO);
     let comparison =
         bench.variant("a", || work('a', MS)).variant("b", || work('b', 40 * MS)).compare()?;
-    assert!(calls.borrow().ends_with("baabbaabba"), "{calls:?}");
+    assert!(calls.borrow().ends_with("baabbaabbaab"), "{calls:?}");
     let [first, second] = [0, 1].map(|at| comparison.variants[at].2);
     assert_eq!((first.low, first.estimate, first.high), (1.0, 1.0, 1.0));
     assert!(
@@ -111,6 +111,7 @@ fn a_flush_makes_data_that_fits_the_cache_slower_and_is_not_itself_timed() -> Re
     let x = Tensor::ones(&[1 << 20], test_opts())?;
     let [warm, flushed] = [false, true].map(|flush| quick(test_device()).flush_l2(flush));
     assert!(flushed.run(|| x.neg_())?.median() > warm.run(|| x.neg_())?.median());
-    assert!(flushed.run(|| Ok(()))?.median() < Duration::from_micros(2));
+    let nothing = flushed.bytes(1000).run(|| Ok(()))?;
+    assert!(!nothing.saw_work && nothing.bandwidth.is_none(), "{nothing}");
     Ok(())
 }

@@ -28,6 +28,7 @@ fn a_mean_weighs_its_values_in_full_precision() -> Result<()> {
     assert_eq!((mean.value()?, mean.download()?.wait()?), (4.0, vec![4.0]));
     mean.add(&tensor(&[bf16::ONE; 1001], &[1001]))?;
     mean.add(&tensor(&[true], &[]))?;
+    mean.add_weighted(&tensor(&[f32::NAN], &[]), 0.0)?;
     assert_eq!(mean.take()?, 1.0);
     assert_fails(
         mean.add_weighted(&tensor(&[1.0], &[]), -1.0),

@@ -1,5 +1,6 @@
 //! Spans and their timer.
 
+use std::cell::RefCell;
 use std::panic::catch_unwind;
 use std::time::Duration;
 
@@ -40,10 +41,40 @@ fn spans_nest_and_only_those_that_end_well_under_a_timer_count() -> Result<()> {
 #[test]
 fn endless_names_share_one_row() -> Result<()> {
     let timer = SpanTimer::start(Device::Cpu)?;
-    (0..5000).try_for_each(|step| span(&format!("step\0{step}"), || Ok(())))?;
+    let step = |step| span(&format!("step\0{step}"), || span("forward", || Ok(())));
+    span("epoch", || (0..5000).try_for_each(step))?;
     let table = timer.finish()?;
-    assert_eq!((table.rows.len(), calls(&table).pop().unwrap()), (1001, "(others) 4000".into()));
+    assert_eq!(
+        (table.rows.len(), calls(&table).pop().unwrap()),
+        (1002, "epoch/(others) 4500".into())
+    );
     Ok(())
+}
+
+#[test]
+fn shares_add_up_while_the_outer_span_is_still_open() -> Result<()> {
+    let timer = SpanTimer::start(Device::Cpu)?;
+    let table = span("epoch", || span("step", || nap(MS)).and_then(|()| timer.table()))?;
+    assert!(table.to_string().ends_with(" 100.0%"), "{table}");
+    Ok(())
+}
+
+#[test]
+fn a_thread_can_use_spans_as_it_ends() {
+    struct Farewell(Option<SpanTimer>);
+    impl Drop for Farewell {
+        fn drop(&mut self) {
+            span("farewell", || Ok(())).unwrap();
+            self.0.take().unwrap().finish().unwrap();
+        }
+    }
+    thread_local!(static LAST: RefCell<Farewell> = const { RefCell::new(Farewell(None)) });
+
+    let work = || {
+        LAST.with_borrow_mut(|last| last.0 = SpanTimer::start(Device::Cpu).ok());
+        span("work", || Ok(()))
+    };
+    assert!(std::thread::spawn(work).join().unwrap().is_ok());
 }
 
 #[cuda_test]

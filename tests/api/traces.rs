@@ -12,8 +12,8 @@ use flodl::{ErrorKind, cuda};
 use serde_json::Value;
 use serial_test::serial;
 
-use crate::assert_fails;
 use crate::stalling::{MS, current, nap, stream};
+use crate::{assert_fails, child};
 
 const HOSTILE: &str = "</script><img src=x onerror=alert(1)> \"&\\ <!-- {x}\n";
 
@@ -32,13 +32,14 @@ fn operators_of_both_passes_are_there_with_their_lines_and_inside_their_spans() 
     let line = line!() + 2;
     let trace = Trace::record(test_device(), || {
         let y = span("forward", || x.matmul(&x))?;
+        y.register_hook(|grad| grad.exp().map(Some))?;
         y.sum(..)?.backward()
     })?;
     let row = trace.ops().into_iter().find(|row| row.name == "aten::mm").unwrap();
     assert_eq!((row.calls, row.gpu.is_zero()), (3, !test_device().is_cuda()));
     let products: Vec<_> = trace.activities().iter().filter(|op| op.name == "aten::mm").collect();
     let lines = products.iter().map(|op| op.location.map(|at| (at.file(), at.line())).unwrap());
-    assert_eq!(Vec::from_iter(lines), [(file!(), line), (file!(), line + 1), (file!(), line + 1)]);
+    assert_eq!(Vec::from_iter(lines), [(file!(), line), (file!(), line + 2), (file!(), line + 2)]);
     let [forward] = of_kind(&trace, ActivityKind::HostSpan)[..] else { panic!("{trace:?}") };
     assert!(forward.start <= products[0].start && end(products[0]) <= end(forward));
     assert!(end(forward) <= products[1].start && trace.peak_memory > 0);
@@ -155,5 +156,39 @@ fn a_replays_spans_lie_around_its_kernels() -> Result<()> {
         let gaps = [span.start.abs_diff(kernel.start), end(span).abs_diff(end(kernel))];
         assert!(gaps.iter().all(|gap| *gap < MS / 10), "{span:?} {kernel:?}");
     }
+    Ok(())
+}
+
+#[cuda_test]
+fn a_download_is_a_wait_only_where_it_is_waited_for_too_soon() -> Result<()> {
+    let x = Tensor::ones(&[4], test_opts())?;
+    let late = |pause| stall(&current()?, pause).and_then(|()| x.download::<f32>());
+    late(MS)?.wait()?;
+    let trace = Trace::record(test_device(), || {
+        late(60 * MS)?.wait()?;
+        late(20 * MS)?.wait_timeout(Duration::from_secs(60))?;
+        let early = late(Duration::ZERO)?;
+        while !early.is_complete() {
+            nap(MS)?;
+        }
+        early.wait()
+    })?;
+    let found = Vec::from_iter(trace.waits().into_iter().map(|wait| (wait.op, wait.count)));
+    assert_eq!(found, [("Download::wait".into(), 1), ("Download::wait_timeout".into(), 1)]);
+    Ok(())
+}
+
+#[cuda_test]
+fn a_trace_that_fills_the_buffers_ends_there_and_says_so() -> Result<()> {
+    if child::ran_alone() {
+        return Ok(());
+    }
+    let (x, mut step) = (Tensor::ones(&[4], test_opts())?, CompiledStep::new());
+    let mut run = || step.run([], |[]| (0..1000).try_for_each(|_| x.neg_()));
+    (0..4).try_for_each(|_| run())?;
+    assert!(!Trace::record(test_device(), &mut run)?.is_cut_short);
+    let trace = Trace::record(test_device(), || (0..1500).try_for_each(|_| run()))?;
+    assert!(trace.is_cut_short && trace.to_string().contains("cut short"), "{trace}");
+    assert!(trace.activities().iter().all(|activity| activity.start < trace.duration));
     Ok(())
 }

@@ -10,6 +10,7 @@ use super::block_on::block_on;
 use crate::dtype::Element;
 use crate::error::{ErrorKind, Result, Site};
 use crate::raw::cuda::Pinned;
+use crate::raw::profiler;
 use crate::tensor::{Tensor, reserve};
 
 /// # Downloading
@@ -67,7 +68,9 @@ impl<T: Element> Download<T> {
     }
 
     /// Sleeps until the elements have arrived.
+    #[track_caller]
     pub fn wait(mut self) -> Result<Vec<T>> {
+        self.site = Site::here("Download::wait");
         self.take()
     }
 
@@ -75,7 +78,8 @@ impl<T: Element> Download<T> {
     /// can then be tried again.
     #[track_caller]
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<Vec<T>> {
-        block_on(self, timeout, Site::here("Download::wait_timeout"))
+        let site = Site::here("Download::wait_timeout");
+        profiler::waiting(site, || block_on(self, timeout, site))
     }
 
     fn take(&mut self) -> Result<Vec<T>> {

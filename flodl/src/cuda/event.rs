@@ -9,6 +9,7 @@ use super::{Completion, CudaStream};
 use crate::device::Device;
 use crate::error::{Result, Site, ensure};
 use crate::raw::cuda::{EventHandle, Gpu, StreamId};
+use crate::raw::profiler;
 use crate::setters::setters;
 
 /// The two common kinds of event. [`CudaEvent::builder`] offers the rest.
@@ -101,7 +102,9 @@ impl CudaEvent {
     /// [`NotReady`](crate::ErrorKind::NotReady) after `timeout`. The work goes on either way.
     #[track_caller]
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
-        block_on(&mut self.completion(), timeout, Site::here("CudaEvent::synchronize_timeout"))
+        let (site, mut completion) =
+            (Site::here("CudaEvent::synchronize_timeout"), self.completion());
+        profiler::waiting(site, || block_on(&mut completion, timeout, site))
     }
 
     /// A future for the end of the work before it. If the event is recorded again meanwhile, the

@@ -154,7 +154,9 @@ impl<D: Dataset, B: Batch> Epoch<D, B> {
             mark.record(StreamId::current(gpu, *site)?, *site)?;
             self.delivered.push_back(mark);
             if self.delivered.len() > MOST_AHEAD {
-                self.delivered.pop_front().map_or(Ok(()), |oldest| oldest.synchronize(*site))?;
+                self.delivered
+                    .pop_front()
+                    .map_or(Ok(()), |oldest| oldest.await_if_pending(*site))?;
             }
         }
         let lost = |_| site.error(ErrorKind::Panicked, "a worker of the loader has ended");

@@ -4,7 +4,7 @@ use crate::cuda::Download;
 use crate::error::{Site, ensure};
 use crate::raw::aten;
 use crate::raw::switch::Switch;
-use crate::{Buffer, DType, Device, Module, Result, Tensor, TensorOptions, enable_grad};
+use crate::{Buffer, DType, Device, Result, Tensor, TensorOptions, enable_grad};
 
 /// The mean of values that stay on their device until it is read. It can be added to in a compiled
 /// step.
@@ -17,7 +17,7 @@ use crate::{Buffer, DType, Device, Module, Result, Tensor, TensorOptions, enable
 /// assert_eq!(accuracy.take()?, 0.75);
 /// # Ok::<(), flodl::Error>(())
 /// ```
-#[derive(Debug, Module)]
+#[derive(Debug)]
 pub struct Mean {
     /// The weighted sum and the sum of the weights, in `f64`.
     sums: Buffer,
@@ -52,6 +52,10 @@ impl Mean {
             InvalidArgument,
             "the weight is {weight}"
         );
+        if weight == 0.0 {
+            // The mean loss of an empty batch is NaN.
+            return Ok(());
+        }
         let _no_grad = Switch::Grad.hold(false);
         let sum = if values.ndim() == 0 {
             values.clone()

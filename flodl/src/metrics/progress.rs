@@ -38,6 +38,8 @@ pub struct Progress {
     sent: Instant,
     /// That mean, and how many steps had been queued by then.
     on_its_way: Option<(Download<f64>, u64)>,
+    /// When it was last seen to be on its way. With slow steps it arrived long before it is noticed.
+    pending_at: Instant,
     done: u64,
     /// The sum of the losses of the steps that are done.
     sum: f64,
@@ -59,6 +61,7 @@ impl Progress {
             queued: 0,
             sent: now,
             on_its_way: None,
+            pending_at: now,
             done: 0,
             sum: 0.0,
             drawn: false,
@@ -84,9 +87,12 @@ impl Progress {
         if self.on_its_way.is_none() && self.sent.elapsed() >= self.interval {
             self.send()?;
         }
-        if self.on_its_way.as_ref().is_some_and(|(mean, _)| mean.is_complete()) {
-            let loss = self.receive()?;
-            self.show(loss, false);
+        match &self.on_its_way {
+            Some((mean, _)) if mean.is_complete() => {
+                let loss = self.receive()?;
+                self.show(loss, self.pending_at.max(self.sent), false);
+            }
+            _ => self.pending_at = Instant::now(),
         }
         Ok(())
     }
@@ -100,7 +106,7 @@ impl Progress {
             self.receive()?;
         }
         let loss = self.sum / self.done as f64;
-        self.show(loss, true);
+        self.show(loss, Instant::now(), true);
         Ok(loss)
     }
 
@@ -121,8 +127,8 @@ impl Progress {
         Ok(loss)
     }
 
-    fn show(&mut self, loss: f64, last: bool) {
-        let figures = figures(self.done, self.total, loss, self.began.elapsed(), last);
+    fn show(&mut self, loss: f64, at: Instant, last: bool) {
+        let figures = figures(self.done, self.total, loss, at - self.began, last);
         let line = match self.on_terminal {
             // With wrapping off, a narrow terminal cuts the line and does not scroll.
             true => format!(

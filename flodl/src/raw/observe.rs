@@ -152,7 +152,7 @@ fn handle(site: Site, event: Event<'_>) -> Result<()> {
 pub(super) fn nested<R>(body: impl FnOnce() -> R) -> R {
     let outer = SITE.get();
     let _back = OnDrop(|| SITE.set(outer));
-    body()
+    profiler::nested(body)
 }
 
 /// Says that a parameter, a buffer or an optimizer was made or moved, so that the same code may

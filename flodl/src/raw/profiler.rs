@@ -14,12 +14,21 @@ use crate::on_drop::OnDrop;
 
 /// Runs `body` in a range that NVTX and the profiler see.
 pub fn in_range<R>(name: &str, site: Site, body: impl FnOnce() -> R) -> Result<R> {
-    let core = &library(site)?.core;
+    let (core, mut range) = (&library(site)?.core, std::ptr::null_mut());
     // SAFETY: the name has that length.
-    unsafe { check((core.range_begin)(name.as_ptr().cast(), name.len()), site) }?;
+    unsafe { check((core.range_begin)(name.as_ptr().cast(), name.len(), &mut range), site) }?;
     // SAFETY: it ends the range above, on the same thread, after any that `body` began.
-    let _end = OnDrop(|| unsafe { (core.range_end)() });
+    let _end = OnDrop(|| unsafe { (core.range_end)(range) });
     Ok(body())
+}
+
+/// Runs `body`, which waits for a GPU in a way that the profiler would not see.
+pub fn waiting<R>(site: Site, body: impl FnOnce() -> Result<R>) -> Result<R> {
+    if CURRENT.get().is_none() {
+        return body();
+    }
+    note_call(site);
+    in_range(WAIT, site, body)?
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +37,8 @@ pub enum Kind {
     Range,
     /// The thread begins a call of the user's.
     Call(Site),
+    /// What [`waiting`] ran.
+    Wait,
     /// A call into CUDA's runtime or driver.
     Api,
     Kernel,
@@ -51,10 +62,12 @@ pub struct Activity {
     pub op_id: u64,
 }
 
+const WAIT: &str = "flodl::wait";
 const CALL: &str = "flodl::call ";
 
 thread_local! {
-    static PROFILING: Cell<bool> = const { Cell::new(false) };
+    /// While profiling, the latest call.
+    static CURRENT: Cell<Option<Site>> = const { Cell::new(None) };
     /// A call's mark has only room for a name, which holds its number here.
     static SITES: RefCell<HashMap<Site, usize>> = RefCell::default();
 }
@@ -72,9 +85,17 @@ pub(super) fn note_call(site: Site) {
         // SAFETY: the name has that length.
         unsafe { Failure::take((loaded().profiler_mark)(name.as_ptr().cast(), name.len())) };
     }
-    if PROFILING.get() {
+    if CURRENT.get().is_some() {
+        CURRENT.set(Some(site));
         mark(site);
     }
+}
+
+/// Runs code that libtorch called, and then goes on with the outer call.
+pub(super) fn nested<R>(body: impl FnOnce() -> R) -> R {
+    let outer = CURRENT.get();
+    let _back = OnDrop(|| outer.filter(|_| CURRENT.get() != outer).into_iter().for_each(note_call));
+    body()
 }
 
 /// What happens while `body` runs: this thread's operators and, with CUDA, all threads' work there.
@@ -89,7 +110,7 @@ pub fn profile(
         (library(site)?.core.profiler_start, PROFILER.try_lock().ok_or_else(busy)?);
     // SAFETY: no other thread is profiling.
     unsafe { check(start(with_cuda), site) }?;
-    PROFILING.set(true);
+    CURRENT.set(Some(site));
     let abandon = OnDrop(|| drop(stop(site)));
     body()?;
     abandon.cancel();
@@ -112,6 +133,7 @@ fn stop(site: Site) -> Result<Vec<Activity>> {
         let call = || found.sites.get(&name.strip_prefix(CALL)?.parse().ok()?).copied();
         let kind = match kind {
             sys::FLODL_ACTIVITY_OP => call().map_or(Kind::Op, Kind::Call),
+            sys::FLODL_ACTIVITY_RANGE if name == WAIT => Kind::Wait,
             sys::FLODL_ACTIVITY_RANGE => Kind::Range,
             sys::FLODL_ACTIVITY_COPY => Kind::Copy,
             sys::FLODL_ACTIVITY_FILL => Kind::Fill,
@@ -123,7 +145,7 @@ fn stop(site: Site) -> Result<Vec<Activity>> {
         found.activities.push(Activity { kind, name, device, lane, start, end, id, op_id });
     }
 
-    PROFILING.set(false);
+    CURRENT.set(None);
     let sites = SITES.take().into_iter().map(|(site, number)| (number, site)).collect();
     let mut found = Found { sites, activities: Vec::new() };
     // SAFETY: this thread started the profiler, and the context is what `receive` expects.

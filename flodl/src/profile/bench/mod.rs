@@ -18,8 +18,10 @@ use crate::{DType, Device, Result};
 use clock::{Clock, Hold, Sample, Work};
 use statistics::Sorted;
 
-/// Taken whatever the time limit.
-const FEWEST_SAMPLES: usize = 5;
+/// Taken whatever the time limit: fewer give no 95% interval.
+const FEWEST_SAMPLES: usize = 6;
+/// Events tell the time in steps of 32 ns.
+const TICK: f64 = 32e-9;
 /// With fewer, or in less time, an estimate does not count as steady.
 const ENOUGH_SAMPLES: usize = 20;
 const ENOUGH_TIME: Duration = Duration::from_millis(100);
@@ -64,7 +66,7 @@ impl Bench {
         flush_l2: bool;
         /// The bytes that one call reads and writes, to be told its bandwidth.
         bytes: usize => bytes = Some(bytes);
-        /// When to stop if the estimate is not steady; 2 s unless set. There are always five samples.
+        /// When to stop if the estimate is not steady; 2 s unless set. There are always six samples.
         time_limit: Duration;
         /// The estimate is steady once the median is known to this share; 0.005 unless set.
         precision: f64;
@@ -80,8 +82,9 @@ impl Bench {
     #[track_caller]
     pub fn run<T>(self, mut work: impl FnMut() -> Result<T>) -> Result<Timing> {
         let site = Site::here("Bench::run");
+        let ceilings = self.ceilings(site)?;
         let (series, overhead) = self.sample(&mut [&mut || work().map(drop)], site)?;
-        self.summarize(&series[0], overhead, site)
+        Ok(self.summarize(&series[0], overhead, ceilings))
     }
 
     /// Starts a comparison, with the variant that the others are measured against.
@@ -122,7 +125,7 @@ impl Bench {
                 let sample = clock.sample(series[at].hold, works[at])?;
                 series[at].samples.push(sample);
             }
-            if round >= FEWEST_SAMPLES && start.elapsed() >= self.time_limit {
+            if start.elapsed() >= self.time_limit && whole_rounds(&series) >= FEWEST_SAMPLES {
                 break;
             }
             if round >= next_look && start.elapsed() >= ENOUGH_TIME {
@@ -136,29 +139,53 @@ impl Bench {
     }
 
     fn is_steady(&self, seconds: &Sorted) -> bool {
-        // Events tick every 32 ns, so no number of samples gets closer than that.
-        const TICK: f64 = 32e-9;
+        // No number of samples gets closer than a tick.
+        let least = if self.device.is_cuda() && self.precision > 0.0 { TICK } else { 0.0 };
         let (low, high) = seconds.median_bounds();
         seconds.len() >= ENOUGH_SAMPLES
-            && (high - low) / 2.0 <= (self.precision * seconds.quantile(0.5)).max(TICK)
+            && (high - low) / 2.0 < (self.precision * seconds.quantile(0.5)).max(least)
     }
 
-    fn summarize(&self, series: &Series, overhead: f64, site: Site) -> Result<Timing> {
-        let seconds = series.seconds(overhead);
-        let rate =
-            |amount: f64, peak: f64| Rate { per_second: amount / seconds.quantile(0.5), peak };
-        let bandwidth = |bytes| peak::bandwidth(self.device).map(|peak| rate(bytes as f64, peak));
+    /// The amounts of one call with the device's peaks, which are measured first, in case that fails.
+    fn ceilings(&self, site: Site) -> Result<Ceilings> {
+        let bandwidth = |bytes| peak::bandwidth(self.device).map(|peak| (bytes as f64, peak));
         let flops =
-            |(count, dtype)| peak::flops(self.device, dtype, site).map(|peak| rate(count, peak));
-        Ok(Timing {
-            device: self.device,
-            is_steady: self.is_steady(&seconds),
-            hides_launches: series.hides_launches(),
-            bandwidth: self.bytes.map(bandwidth).transpose()?,
-            flops: self.flops.map(flops).transpose()?,
-            seconds,
-        })
+            |(count, dtype)| peak::flops(self.device, dtype, site).map(|peak| (count, peak));
+        Ok([self.bytes.map(bandwidth).transpose()?, self.flops.map(flops).transpose()?])
     }
+
+    fn summarize(&self, series: &Series, overhead: f64, ceilings: Ceilings) -> Timing {
+        let seconds = series.seconds(overhead);
+        let median = seconds.quantile(0.5);
+        let saw_work = !self.device.is_cuda() || median > TICK;
+        let rate = |(amount, peak)| Rate { per_second: amount / median, peak };
+        let [bandwidth, flops] = ceilings.map(|ceiling| ceiling.filter(|_| saw_work).map(rate));
+        let (is_steady, hides_launches) = (self.is_steady(&seconds), series.hides_launches());
+        Timing {
+            device: self.device,
+            is_steady,
+            hides_launches,
+            saw_work,
+            bandwidth,
+            flops,
+            seconds,
+        }
+    }
+}
+
+/// For bytes and for operations.
+type Ceilings = [Option<(f64, f64)>; 2];
+
+/// How many rounds have a time for every variant.
+fn whole_rounds(series: &[Series]) -> usize {
+    let mut whole = vec![true; series[0].samples.len()];
+    for series in series {
+        whole
+            .iter_mut()
+            .zip(series.by_round(0.0))
+            .for_each(|(whole, time)| *whole &= time.is_some());
+    }
+    whole.into_iter().filter(|&whole| whole).count()
 }
 
 /// The samples of one variant.
@@ -205,18 +232,19 @@ impl<'a> Variants<'a> {
     pub fn compare(mut self) -> Result<Comparison> {
         let site = Site::here("Variants::compare");
         let mut works: Vec<Work<'_>> = self.works.iter_mut().map(|work| work as Work<'_>).collect();
+        let ceilings = self.bench.ceilings(site)?;
         let (series, overhead) = self.bench.sample(&mut works, site)?;
+        let first_saw_work = self.bench.summarize(&series[0], overhead, ceilings).saw_work;
         let mut variants = Vec::new();
         for (name, own) in self.names.into_iter().zip(&series) {
+            let timing = self.bench.summarize(own, overhead, ceilings);
             // Most rounds of each have a time, so some have both.
             let pairs = own.by_round(overhead).zip(series[0].by_round(overhead));
             let ratios: Sorted = pairs.filter_map(|(own, first)| Some(own? / first?)).collect();
-            let (estimate, (low, high)) = (ratios.quantile(0.5), ratios.median_bounds());
-            variants.push((
-                name,
-                self.bench.summarize(own, overhead, site)?,
-                Ratio { estimate, low, high },
-            ));
+            let (low, high) = ratios.median_bounds();
+            let known = |ratio| if first_saw_work && timing.saw_work { ratio } else { f64::NAN };
+            let [estimate, low, high] = [ratios.quantile(0.5), low, high].map(known);
+            variants.push((name, timing, Ratio { estimate, low, high }));
         }
         Ok(Comparison { variants })
     }

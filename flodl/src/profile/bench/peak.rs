@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use super::Bench;
 use crate::error::{Site, ensure};
-use crate::{DType, Device, Generator, Result, Tensor, TensorOptions, autocast, backend};
+use crate::{DType, Device, Generator, Result, Tensor, TensorOptions, autocast, backend, cuda};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Ceiling {
@@ -39,7 +39,10 @@ fn best_seconds<T>(device: Device, work: impl FnMut() -> Result<T>) -> Result<f6
 /// Bytes read and written in a second, in a copy that no cache holds.
 pub(super) fn bandwidth(device: Device) -> Result<f64> {
     remembered(device, Ceiling::Bandwidth, || {
-        let bytes: usize = if device.is_cuda() { 512 << 20 } else { 128 << 20 };
+        let bytes: usize = match device {
+            Device::Cpu => 128 << 20,
+            _ => (cuda::memory_stats(device)?.free / 4).clamp(64 << 20, 512 << 20),
+        };
         let from = Tensor::ones(&[bytes / size_of::<f32>()], device.into())?;
         let to = from.zeros_like()?;
         Ok(2.0 * bytes as f64 / best_seconds(device, || to.copy_(&from))?)

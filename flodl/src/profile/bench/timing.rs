@@ -17,6 +17,9 @@ pub struct Timing {
     /// Whether the times are those of the GPU alone. If the work waits for the GPU, or is more than
     /// its queue holds, they include the host's time to launch it.
     pub hides_launches: bool,
+    /// Whether anything ran on the stream that was timed. If not, there are no rates, and its ratios
+    /// are NaN.
+    pub saw_work: bool,
     /// Bytes a second, if [`Bench::bytes`](super::Bench::bytes) was set.
     pub bandwidth: Option<Rate>,
     /// Operations a second, if [`Bench::flops`](super::Bench::flops) was set.
@@ -55,6 +58,7 @@ impl Timing {
         let warnings = [
             (!self.device.is_cuda(), "by the host's clock"),
             (self.device.is_cuda() && !self.hides_launches, "with the time to launch"),
+            (!self.saw_work, "nothing ran on the current stream"),
             (!self.is_steady, "not steady"),
         ];
         let rates = [(self.bandwidth, "B"), (self.flops, "FLOP")].into_iter().filter_map(describe);

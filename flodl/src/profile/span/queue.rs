@@ -19,7 +19,11 @@ pub(in crate::profile) struct Stamp(Option<EventHandle>);
 
 impl Stamp {
     pub fn unrecorded(gpu: Gpu, site: Site) -> Result<Rc<Self>> {
-        let pooled = POOL.with_borrow_mut(Vec::pop).filter(|event| event.gpu() == gpu);
+        let pooled = POOL
+            .try_with(|pool| pool.borrow_mut().pop())
+            .ok()
+            .flatten()
+            .filter(|event| event.gpu() == gpu);
         Ok(Rc::new(Self(Some(
             pooled.map_or_else(|| EventHandle::new(gpu, true, false, site), Ok)?,
         ))))
@@ -112,6 +116,7 @@ impl<L> Drop for Listening<L> {
 
 pub(super) fn has_listeners() -> bool {
     QUEUE.try_with(|queue| !queue.borrow().listeners.is_empty()) == Ok(true)
+        && super::OPEN.try_with(|_| ()).is_ok()
 }
 
 pub(super) fn listeners() -> Listeners {
@@ -141,7 +146,8 @@ pub(super) fn push(
 
 /// Tells of the spans that the GPU has passed, or waits until that is all of them.
 pub(in crate::profile) fn deliver(wait: bool, site: Site) -> Result<()> {
-    QUEUE.with_borrow_mut(|queue| {
+    let deliver = |queue: &RefCell<Queue>| {
+        let mut queue = queue.borrow_mut();
         while let Some((listeners, span)) = queue.pending.front() {
             match span.bounds.as_ref().map(|bounds| bounds.last.event()) {
                 Some(last) if wait => last.synchronize(site)?,
@@ -152,7 +158,9 @@ pub(in crate::profile) fn deliver(wait: bool, site: Site) -> Result<()> {
             queue.pending.pop_front();
         }
         Ok(())
-    })
+    };
+    // A thread that is ending may have lost its queue already.
+    QUEUE.try_with(deliver).unwrap_or(Ok(()))
 }
 
 fn tell(listeners: &Listeners, span: &Finished, site: Site) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Totals of spans, in bounded memory.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::time::Duration;
@@ -91,7 +92,7 @@ impl Listener for Totals {
             Some(bounds) => Some(bounds.first.until(&bounds.last, site)?),
             None => span.host.filter(|_| !self.device.is_cuda()),
         };
-        let total = self.total(&span.path);
+        let Some(total) = self.total(&span.path) else { return Ok(()) };
         total.calls += 1;
         total.host += span.host.unwrap_or_default();
         if let Some(time) = time {
@@ -111,21 +112,21 @@ impl Totals {
         Self { device, rows: HashMap::new() }
     }
 
-    fn total(&mut self, path: &[String]) -> &mut Total {
-        let others = [OTHERS.to_owned()];
-        let path = if self.rows.len() < MOST_ROWS || self.rows.contains_key(path) {
-            path
-        } else {
-            &others
+    /// None if the span's time is part of another's among the others.
+    fn total(&mut self, path: &[String]) -> Option<&mut Total> {
+        let known =
+            (1..=path.len()).take_while(|&depth| self.rows.contains_key(&path[..depth])).count();
+        let path = match path.len() - known {
+            unknown if unknown == 0 || self.rows.len() < MOST_ROWS => Cow::Borrowed(path),
+            1 => Cow::Owned([&path[..known], &[OTHERS.to_owned()]].concat()),
+            _ => return None,
         };
         // A span ends after those inside it, and its row comes before theirs.
-        for around in (1..=path.len()).map(|depth| &path[..depth]) {
-            if !self.rows.contains_key(around) {
-                self.rows
-                    .insert(around.to_vec(), Total { order: self.rows.len(), ..Total::default() });
-            }
+        for around in (known + 1..=path.len()).map(|depth| &path[..depth]) {
+            let order = self.rows.len();
+            self.rows.entry(around.to_vec()).or_insert_with(|| Total { order, ..Total::default() });
         }
-        self.rows.get_mut(path).expect("it was just added")
+        self.rows.get_mut(&*path)
     }
 
     fn table(&self) -> SpanTable {
@@ -179,9 +180,17 @@ pub struct SpanTable {
 }
 
 impl SpanTable {
+    /// The time of the spans directly inside `path`. One that has not ended counts as those in it.
+    fn time_within(&self, path: &[String]) -> Duration {
+        let inside = self
+            .rows
+            .iter()
+            .filter(|row| row.path.split_last().is_some_and(|(_, around)| around == path));
+        inside.map(|row| row.total.max(self.time_within(&row.path))).sum()
+    }
+
     pub(in crate::profile) fn cells(&self) -> Table {
-        let outermost = self.rows.iter().filter(|row| row.path.len() == 1);
-        let whole = outermost.map(|row| row.total).sum::<Duration>().max(Duration::from_nanos(1));
+        let whole = self.time_within(&[]).max(Duration::from_nanos(1));
         let cells = |row: &SpanRow| {
             let name = row.path.last().map_or("", String::as_str);
             let calls = match row.timed == row.calls {

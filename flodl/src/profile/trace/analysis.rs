@@ -140,15 +140,16 @@ impl Trace {
             ];
         };
         let kernels = grouped(self.of_kind(ActivityKind::Kernel).count());
+        let cut = if self.is_cut_short { "; cut short, as the buffers were full" } else { "" };
         let waited = self.time_with(|activity| activity.kind == ActivityKind::Wait);
         let waits = grouped(self.of_kind(ActivityKind::Wait).count());
         vec![
-            figure("traced", time(self.duration), &format!("kernels: {kernels}")),
+            figure("traced", time(self.duration), &format!("{kernels} kernels{cut}")),
             figure("GPU idle", percent(idle), "no kernel and no copy running"),
             figure(
                 "copies overlapped",
                 self.overlap_share().map_or("none".to_owned(), percent),
-                "of the time of transfers, beside a kernel",
+                "of their time, beside a kernel",
             ),
             figure(
                 "host waiting",
@@ -157,8 +158,8 @@ impl Trace {
             ),
             figure(
                 "peak memory",
-                size(self.peak_memory),
-                &format!("in tensors; {} reserved", size(reserved)),
+                size(reserved),
+                &format!("reserved; {} in tensors outside graphs", size(self.peak_memory)),
             ),
         ]
     }
@@ -228,13 +229,13 @@ pub(super) fn short_name(name: &str) -> String {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
     use crate::Device;
     use crate::profile::SpanTable;
 
     /// Each has a kind, a name, a start and an end in seconds, and an operator's id.
-    fn trace(activities: &[(ActivityKind, &str, u64, u64, u64)]) -> Trace {
+    pub fn trace(activities: &[(ActivityKind, &str, u64, u64, u64)]) -> Trace {
         let activity = |&(kind, name, start, end, id): &(_, &str, _, u64, _)| Activity {
             op_id: Some(id),
             ..Activity::new(
@@ -248,6 +249,7 @@ mod tests {
         Trace {
             device,
             duration: Duration::from_secs(20),
+            is_cut_short: false,
             peak_memory: 0,
             peak_reserved: Some(0),
             spans: SpanTable { device, rows: Vec::new() },

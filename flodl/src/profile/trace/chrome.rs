@@ -2,6 +2,7 @@
 //!
 //! Kineto can write one, but it has no spans from replays, and it does not escape names.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
@@ -33,12 +34,28 @@ pub(super) fn json(trace: &Trace) -> String {
         let (pid, tid) = places[&activity.lane().0];
         json!({ "ph": phase, "name": name, "pid": pid, "tid": tid, "ts": microseconds(activity.start) })
     };
-    for activity in &trace.activities {
+    let mut free_from = HashMap::<_, Duration>::new();
+    for whole in &trace.activities {
+        // A kernel may start before the last one of its stream has ended. Perfetto would drop it, so
+        // it is drawn from that end.
+        let mut activity = Cow::Borrowed(whole);
+        if whole.is_gpu_work() {
+            let free = free_from.entry(whole.stream).or_default();
+            if whole.start < *free {
+                let (start, duration) = (*free, whole.end().saturating_sub(*free));
+                activity = Cow::Owned(Activity { start, duration, ..whole.clone() });
+            }
+            *free = activity.end();
+        }
+        let activity = &*activity;
         let mut slice = event(activity, "X", &activity.name);
         slice["cat"] = json!(format!("{:?}", activity.kind));
         slice["dur"] = microseconds(activity.duration);
         if let Some(location) = activity.location {
             slice["args"] = json!({ "line": location.to_string() });
+        }
+        if activity.start != whole.start {
+            slice["args"] = json!({ "whole duration (µs)": microseconds(whole.duration) });
         }
         events.push(slice);
         // An arrow from a launch to the first of its work.
@@ -58,4 +75,22 @@ pub(super) fn json(trace: &Trace) -> String {
 
 fn microseconds(time: Duration) -> Value {
     json!(time.as_nanos() as f64 / 1e3)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::profile::trace::analysis::tests::trace;
+
+    #[test]
+    fn kernels_of_one_stream_never_overlap() {
+        let kernels = [(0, 5), (4, 9), (6, 7), (9, 10)]
+            .map(|(start, end)| (ActivityKind::Kernel, "k", start, end, 0));
+        let written: Value = serde_json::from_str(&json(&trace(&kernels))).unwrap();
+        let slices =
+            written["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X");
+        let seconds =
+            slices.map(|slice| ["ts", "dur"].map(|key| slice[key].as_f64().unwrap() / 1e6));
+        assert_eq!(Vec::from_iter(seconds), [[0.0, 5.0], [5.0, 4.0], [9.0, 0.0], [9.0, 1.0]]);
+    }
 }

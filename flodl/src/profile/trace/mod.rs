@@ -19,6 +19,7 @@ use std::time::Duration;
 use super::SpanTable;
 use crate::Device;
 use crate::error::{ErrorKind, Result, Site};
+use analysis::Figure;
 
 /// A record of operations, kernels, copies and spans, from libtorch's Kineto profiler. It prints as
 /// a summary and the heads of its tables.
@@ -36,6 +37,9 @@ pub struct Trace {
     pub device: Device,
     /// From the start until the device had finished.
     pub duration: Duration,
+    /// Whether the profiler's buffers filled up, which takes some hundred thousand kernels. The trace
+    /// then ends there, but for the totals of the spans.
+    pub is_cut_short: bool,
     /// On a GPU, the most bytes that tensors held meanwhile. A replay's intermediate results are not
     /// among them. On the CPU, the most that the process has ever had resident.
     pub peak_memory: usize,
@@ -154,9 +158,10 @@ fn save(path: &Path, text: &str, site: Site) -> Result<()> {
 impl fmt::Display for Trace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const HEAD: usize = 10;
-        let figures =
-            self.figures().into_iter().map(|figure| format!("{} {}", figure.name, figure.value));
-        write!(f, "{}: {}", self.device_name, Vec::from_iter(figures).join(", "))?;
+        write!(f, "{}", self.device_name)?;
+        for Figure { name, value, remark } in self.figures() {
+            write!(f, "\n{name:18} {value:>9}  {remark}")?;
+        }
         for (_, mut table) in self.tables() {
             let more = table.rows.len().saturating_sub(HEAD);
             table.rows.truncate(HEAD);

@@ -32,7 +32,9 @@ pub(super) fn record(
             gpu.reset_peak_memory(site)?;
             log.0.borrow_mut().anchor = Some(anchor(gpu, site)?);
         }
-        profiler::in_range(WINDOW, site, || body().and_then(|()| drain()))?
+        profiler::in_range(WINDOW, site, || body().and_then(|()| drain()))??;
+        // If the profiler misses this last kernel, its buffers were full.
+        gpu.map_or(Ok(()), |gpu| anchor(gpu, site).map(drop))
     })?;
     let spans = timer.finish()?;
 
@@ -42,7 +44,12 @@ pub(super) fn record(
     let window = seen.iter().position(|seen| seen.kind == Kind::Range && seen.name == WINDOW);
     let window = seen.remove(window.ok_or_else(|| missing("at all"))?);
     let mut activities = host_activities(&seen, &window, site);
+    let (mut duration, mut is_cut_short) = (Duration::from_nanos(window.end - window.start), false);
     if let Device::Cuda(index) = device {
+        let is_last = |seen: &&Seen| {
+            seen.kind == Kind::Api && seen.lane == window.lane && seen.start >= window.end
+        };
+        let last_calls = Vec::from_iter(seen.iter().filter(is_last).map(|call| call.id));
         seen.retain(|seen| {
             matches!(seen.kind, Kind::Kernel | Kind::Copy | Kind::Fill)
                 && seen.device == index as i32
@@ -52,6 +59,11 @@ pub(super) fn record(
             missing("on the GPU; CUPTI may be forbidden, or in another tool's use")
         })?;
         let anchor = seen.remove(stall).end;
+        is_cut_short = seen.extract_if(.., |seen| last_calls.contains(&seen.id)).count() == 0;
+        if is_cut_short {
+            let last = seen.last().map_or(0, |last| last.end.saturating_sub(window.start));
+            duration = duration.min(Duration::from_nanos(last.max(1)));
+        }
         activities.extend(seen.iter().map(|seen| gpu_activity(seen, &window)));
         activities.extend(log.0.borrow().spans.iter().map(|(name, stream, after, duration)| {
             let start = (anchor + after.as_nanos() as u64).saturating_sub(window.start);
@@ -61,12 +73,14 @@ pub(super) fn record(
             }
         }));
     }
+    activities.retain(|activity| !is_cut_short || activity.start < duration);
     activities.sort_by_key(|activity| (activity.start, Reverse(activity.duration)));
 
     let memory = gpu.map(|_| cuda::memory_stats(device)).transpose()?;
     Ok(Trace {
         device,
-        duration: Duration::from_nanos(window.end - window.start),
+        duration,
+        is_cut_short,
         peak_memory: memory
             .map(|memory| memory.peak_allocated)
             .or_else(raw::peak_resident_memory)
@@ -150,7 +164,7 @@ fn gpu_activity(seen: &Seen, window: &Seen) -> Activity {
 fn host_activities(seen: &[Seen], window: &Seen, own: Site) -> Vec<Activity> {
     let is_ours = |seen: &&Seen| {
         let on_host = !matches!(seen.kind, Kind::Kernel | Kind::Copy | Kind::Fill);
-        on_host && seen.lane == window.lane && seen.start >= window.start
+        on_host && seen.lane == window.lane && (window.start..window.end).contains(&seen.start)
     };
     let seen: Vec<_> = seen.iter().filter(is_ours).collect();
     let mut activities = Vec::new();
@@ -184,10 +198,10 @@ fn host_activities(seen: &[Seen], window: &Seen, own: Site) -> Vec<Activity> {
 /// follows it is short. The two are one wait.
 fn waits(call: &[&Seen], window: &Seen) -> Vec<Activity> {
     let (mut waits, mut copy) = (Vec::new(), None);
-    for seen in call.iter().filter(|seen| seen.kind == Kind::Api) {
-        if seen.name.ends_with("Synchronize")
-            || matches!(seen.name.as_str(), "cudaMemcpy" | "cudaFree")
-        {
+    for seen in call.iter().filter(|seen| matches!(seen.kind, Kind::Api | Kind::Wait)) {
+        let blocks =
+            seen.name.ends_with("Synchronize") || matches!(&*seen.name, "cudaMemcpy" | "cudaFree");
+        if blocks || seen.kind == Kind::Wait {
             let whole = Seen { start: copy.unwrap_or(seen.start), ..(*seen).clone() };
             waits.push(Activity::of(ActivityKind::Wait, &whole, window));
         }

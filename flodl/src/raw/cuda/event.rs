@@ -102,6 +102,11 @@ impl EventHandle {
         Ok(())
     }
 
+    /// Like `synchronize`, but a profiler shows no wait if there is none.
+    pub fn await_if_pending(&self, site: Site) -> Result<()> {
+        if self.query(site)? { Ok(()) } else { self.synchronize(site) }
+    }
+
     pub fn milliseconds_until(&self, end: &Self, site: Site) -> Result<f32> {
         let (measure, mut elapsed) = (self.gpu.api.event_elapsed, 0.0);
         // SAFETY: both events are alive.

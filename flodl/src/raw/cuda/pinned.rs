@@ -61,7 +61,7 @@ impl<T: Element> Pinned<T> {
     }
 
     fn wait(&self, site: Site) -> Result<()> {
-        self.fence().map_or(Ok(()), |fence| fence.synchronize(site))?;
+        self.fence().map_or(Ok(()), |fence| fence.await_if_pending(site))?;
         if self.unusable {
             return Err(
                 site.error(ErrorKind::Cuda, "an earlier copy failed, and may still be running")
