@@ -12,8 +12,8 @@ use flodl::{ErrorKind, cuda};
 use serde_json::Value;
 use serial_test::serial;
 
+use crate::assert_fails;
 use crate::stalling::{MS, current, nap, stream};
-use crate::{assert_fails, child};
 
 const HOSTILE: &str = "</script><img src=x onerror=alert(1)> \"&\\ <!-- {x}\n";
 
@@ -175,20 +175,5 @@ fn a_download_is_a_wait_only_where_it_is_waited_for_too_soon() -> Result<()> {
     })?;
     let found = Vec::from_iter(trace.waits().into_iter().map(|wait| (wait.op, wait.count)));
     assert_eq!(found, [("Download::wait".into(), 1), ("Download::wait_timeout".into(), 1)]);
-    Ok(())
-}
-
-#[cuda_test]
-fn a_trace_that_fills_the_buffers_ends_there_and_says_so() -> Result<()> {
-    if child::ran_alone() {
-        return Ok(());
-    }
-    let (x, mut step) = (Tensor::ones(&[4], test_opts())?, CompiledStep::new());
-    let mut run = || step.run([], |[]| (0..1000).try_for_each(|_| x.neg_()));
-    (0..4).try_for_each(|_| run())?;
-    assert!(!Trace::record(test_device(), &mut run)?.is_cut_short);
-    let trace = Trace::record(test_device(), || (0..1500).try_for_each(|_| run()))?;
-    assert!(trace.is_cut_short && trace.to_string().contains("cut short"), "{trace}");
-    assert!(trace.activities().iter().all(|activity| activity.start < trace.duration));
     Ok(())
 }

@@ -140,11 +140,10 @@ impl Trace {
             ];
         };
         let kernels = grouped(self.of_kind(ActivityKind::Kernel).count());
-        let cut = if self.is_cut_short { "; cut short, as the buffers were full" } else { "" };
         let waited = self.time_with(|activity| activity.kind == ActivityKind::Wait);
         let waits = grouped(self.of_kind(ActivityKind::Wait).count());
         vec![
-            figure("traced", time(self.duration), &format!("{kernels} kernels{cut}")),
+            figure("traced", time(self.duration), &format!("{kernels} kernels")),
             figure("GPU idle", percent(idle), "no kernel and no copy running"),
             figure(
                 "copies overlapped",
@@ -249,7 +248,6 @@ pub(super) mod tests {
         Trace {
             device,
             duration: Duration::from_secs(20),
-            is_cut_short: false,
             peak_memory: 0,
             peak_reserved: Some(0),
             spans: SpanTable { device, rows: Vec::new() },

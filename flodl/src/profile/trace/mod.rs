@@ -37,9 +37,6 @@ pub struct Trace {
     pub device: Device,
     /// From the start until the device had finished.
     pub duration: Duration,
-    /// Whether the profiler's buffers filled up, which takes some hundred thousand kernels. The trace
-    /// then ends there, but for the totals of the spans.
-    pub is_cut_short: bool,
     /// On a GPU, the most bytes that tensors held meanwhile. A replay's intermediate results are not
     /// among them. On the CPU, the most that the process has ever had resident.
     pub peak_memory: usize,

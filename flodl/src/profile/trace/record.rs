@@ -33,7 +33,7 @@ pub(super) fn record(
             log.0.borrow_mut().anchor = Some(anchor(gpu, site)?);
         }
         profiler::in_range(WINDOW, site, || body().and_then(|()| drain()))??;
-        // If the profiler misses this last kernel, its buffers were full.
+        // A profiler that stopped early would miss this kernel, and show the rest as idle time.
         gpu.map_or(Ok(()), |gpu| anchor(gpu, site).map(drop))
     })?;
     let spans = timer.finish()?;
@@ -44,7 +44,6 @@ pub(super) fn record(
     let window = seen.iter().position(|seen| seen.kind == Kind::Range && seen.name == WINDOW);
     let window = seen.remove(window.ok_or_else(|| missing("at all"))?);
     let mut activities = host_activities(&seen, &window, site);
-    let (mut duration, mut is_cut_short) = (Duration::from_nanos(window.end - window.start), false);
     if let Device::Cuda(index) = device {
         let is_last = |seen: &&Seen| {
             seen.kind == Kind::Api && seen.lane == window.lane && seen.start >= window.end
@@ -59,10 +58,8 @@ pub(super) fn record(
             missing("on the GPU; CUPTI may be forbidden, or in another tool's use")
         })?;
         let anchor = seen.remove(stall).end;
-        is_cut_short = seen.extract_if(.., |seen| last_calls.contains(&seen.id)).count() == 0;
-        if is_cut_short {
-            let last = seen.last().map_or(0, |last| last.end.saturating_sub(window.start));
-            duration = duration.min(Duration::from_nanos(last.max(1)));
+        if seen.extract_if(.., |seen| last_calls.contains(&seen.id)).count() == 0 {
+            return Err(missing("of the end; trace fewer steps"));
         }
         activities.extend(seen.iter().map(|seen| gpu_activity(seen, &window)));
         activities.extend(log.0.borrow().spans.iter().map(|(name, stream, after, duration)| {
@@ -73,14 +70,12 @@ pub(super) fn record(
             }
         }));
     }
-    activities.retain(|activity| !is_cut_short || activity.start < duration);
     activities.sort_by_key(|activity| (activity.start, Reverse(activity.duration)));
 
     let memory = gpu.map(|_| cuda::memory_stats(device)).transpose()?;
     Ok(Trace {
         device,
-        duration,
-        is_cut_short,
+        duration: Duration::from_nanos(window.end - window.start),
         peak_memory: memory
             .map(|memory| memory.peak_allocated)
             .or_else(raw::peak_resident_memory)
