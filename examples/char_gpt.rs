@@ -187,12 +187,14 @@ impl Gpt {
 
     /// Draws the token that follows.
     fn next(&self, tokens: &[i64]) -> Result<i64> {
-        let recent = &tokens[tokens.len().saturating_sub(self.config.context)..];
-        let recent =
-            Tensor::from_slice(recent, &[1, recent.len()])?.to(self.tokens.weight.device())?;
-        inference_mode(|| {
-            self.forward(&recent)?.get((0, -1))?.softmax(0)?.multinomial(1, true)?.item()
-        })
+        let context = self.config.context;
+        let mut recent = tokens[tokens.len().saturating_sub(context)..].to_vec();
+        let last = recent.len() as isize - 1;
+        // cuDNN plans its attention anew for each length. What follows a token does not affect it.
+        recent.resize(context, 0);
+        let recent = Tensor::from_slice(&recent, &[1, context])?.to(self.tokens.weight.device())?;
+        let scores = inference_mode(|| self.forward(&recent)?.get((0, last)))?;
+        scores.softmax(0)?.multinomial(1, true)?.item()
     }
 }
 
