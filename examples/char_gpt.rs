@@ -3,9 +3,14 @@
 //! The presets are those of nanoGPT's runs on tiny Shakespeare. The last tenth of the text is held
 //! out, and all of it is scored.
 
+#[path = "support/command.rs"]
+mod command;
+#[path = "support/text.rs"]
+mod text;
+
 use std::collections::BTreeSet;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -15,7 +20,8 @@ use flodl::optim::{AdamW, Schedule, clip_grad_norm};
 use flodl::prelude::*;
 use flodl::{AttentionOptions, INFER, inference_mode};
 
-type Fallible<T> = Result<T, Box<dyn std::error::Error>>;
+use command::{Fallible, exit_code, parse_device};
+use text::read_text;
 
 const WARM_UP: u64 = 100;
 const VALIDATE_EVERY: u64 = 250;
@@ -31,7 +37,7 @@ struct Args {
     #[arg(long)]
     preset: Option<Preset>,
     /// cpu, cuda or cuda:N [default: a GPU if there is one]
-    #[arg(long, value_parser = |text: &str| text.parse::<Device>().map_err(|e| e.message().to_owned()))]
+    #[arg(long, value_parser = parse_device)]
     device: Option<Device>,
     /// Training steps [default: the preset's]
     #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
@@ -208,16 +214,6 @@ impl Alphabet {
     }
 }
 
-/// UTF-8, or UTF-16 with a byte order mark, with any line ends.
-fn read_text(path: &Path) -> Fallible<String> {
-    let bytes = std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    if malformed || text.contains('\0') {
-        Err(format!("{} is not text in UTF-8; save it so", path.display()))?;
-    }
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
-}
-
 /// Leaves the model with the weights that did best in validation, and returns their loss.
 fn train(gpt: &Gpt, [training, validation]: [&Tensor; 2], steps: u64) -> Fallible<f32> {
     let parameters = gpt.parameters();
@@ -305,11 +301,5 @@ fn run(args: &Args) -> Fallible<()> {
 }
 
 fn main() -> ExitCode {
-    match run(&Args::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        }
-    }
+    exit_code(run(&Args::parse()))
 }

@@ -3,6 +3,9 @@
 //! It writes `trace.json` for Perfetto, `report.html` for a browser, and the loss as `metrics.csv`
 //! and for TensorBoard.
 
+#[path = "support/command.rs"]
+mod command;
+
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -18,6 +21,8 @@ use flodl::prelude::*;
 use flodl::profile::{Bench, SpanTimer, Trace, span};
 use flodl::{Generator, SharedTensor};
 
+use command::{Fallible, exit_code, parse_device};
+
 const CLASSES: usize = 10;
 const STEPS: u64 = 50;
 const TRACED_STEPS: usize = 8;
@@ -29,7 +34,7 @@ struct Args {
     #[arg(long, value_name = "DIR", default_value = "profile")]
     out: PathBuf,
     /// cpu, cuda or cuda:N [default: a GPU if there is one]
-    #[arg(long, value_parser = |text: &str| text.parse::<Device>().map_err(|e| e.message().to_owned()))]
+    #[arg(long, value_parser = parse_device)]
     device: Option<Device>,
     /// Runs the steps operation by operation, and not as a CUDA graph
     #[arg(long)]
@@ -71,7 +76,7 @@ fn network(device: Device) -> Result<Sequential> {
     net.move_to(device).map(|()| net)
 }
 
-fn run(args: &Args) -> Result<()> {
+fn run(args: &Args) -> Fallible<()> {
     let device = args.device.unwrap_or_else(Device::best);
     let mut log = (TensorBoardLog::create(&args.out)?, CsvLog::open(args.out.join("metrics.csv"))?);
     time_kernels(device)?;
@@ -133,11 +138,5 @@ fn run(args: &Args) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    match run(&Args::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {}", error.message());
-            ExitCode::FAILURE
-        }
-    }
+    exit_code(run(&Args::parse()))
 }

@@ -3,6 +3,9 @@
 //! With no arguments it learns the bundled UCI digits. `--data` takes a folder of IDX files, such
 //! as Fashion-MNIST's.
 
+#[path = "support/command.rs"]
+mod command;
+
 use std::io::{self, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -15,7 +18,7 @@ use flodl::optim::{AdamW, Schedule};
 use flodl::prelude::*;
 use flodl::{CudaEvent, INFER, nn::cross_entropy};
 
-type Fallible<T> = Result<T, Box<dyn std::error::Error>>;
+use command::{Fallible, exit_code, parse_device};
 
 const BATCH: usize = 128;
 const PEAK_RATE: f64 = 3e-3;
@@ -30,7 +33,7 @@ struct Args {
     #[arg(long)]
     epochs: Option<usize>,
     /// cpu, cuda or cuda:N [default: a GPU if there is one]
-    #[arg(long, value_parser = |text: &str| text.parse::<Device>().map_err(|e| e.message().to_owned()))]
+    #[arg(long, value_parser = parse_device)]
     device: Option<Device>,
     /// Decides the first weights, the order of the batches and the dropout
     #[arg(long, default_value_t = 1)]
@@ -221,11 +224,5 @@ fn idx_folder(folder: &Path) -> Fallible<[Split; 2]> {
 }
 
 fn main() -> ExitCode {
-    match train(&Args::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        }
-    }
+    exit_code(train(&Args::parse()))
 }

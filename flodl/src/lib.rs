@@ -40,7 +40,7 @@ pub use cuda::{CudaEvent, CudaEventFlags, CudaStream, SharedTensor, Worker};
 pub use device::Device;
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
-pub use module::{Buffer, Mode, Module, Parameter, Summary, Visitor};
+pub use module::{Buffer, LoadOptions, LoadReport, Mode, Module, Parameter, Summary, Visitor};
 pub use scalar::Scalar;
 pub use tensor::{
     AttentionOptions, Axes, BatchNormOptions, ConvOptions, Extent, Generator, INFER, Index,

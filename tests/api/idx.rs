@@ -74,7 +74,7 @@ fn other_faults_are_named() {
     assert_malformed(&[BYTES, b"\0"].concat(), "more data");
     let mut damaged = gzipped(BYTES);
     *damaged.iter_mut().nth_back(5).unwrap() ^= 1;
-    assert_malformed(&damaged, "damaged gzip");
+    assert_malformed(&damaged, "damaged: corrupt gzip");
     assert_fails(read_idx("no such file"), ErrorKind::Io, &["no such file"]);
 }
 

@@ -18,6 +18,7 @@ mod errors;
 mod events;
 mod exit;
 mod fault;
+mod files;
 mod forks;
 mod host;
 mod idx;

@@ -4,13 +4,14 @@
 //! big-endian.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use flate2::bufread::MultiGzDecoder;
 
+use super::source::{Source, impostor};
 use crate::dtype::Element;
-use crate::error::{Error, ErrorKind, Result, Site};
+use crate::error::{Result, Site};
 use crate::tensor::Tensor;
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
@@ -23,29 +24,23 @@ pub fn read_idx(path: impl AsRef<Path>) -> Result<Tensor> {
     let source = Source { path: path.as_ref(), site: Site::here("read_idx") };
     let mut file = BufReader::new(File::open(source.path).map_err(|error| source.failed(error))?);
     if file.fill_buf().map_err(|error| source.failed(error))?.starts_with(&GZIP_MAGIC) {
-        source.parse(&mut MultiGzDecoder::new(file))
+        source.parse_idx(&mut MultiGzDecoder::new(file))
     } else {
-        source.parse(&mut file)
+        source.parse_idx(&mut file)
     }
 }
 
-/// The file that errors are about.
-struct Source<'a> {
-    path: &'a Path,
-    site: Site,
-}
-
 impl Source<'_> {
-    fn parse(&self, input: &mut dyn Read) -> Result<Tensor> {
+    fn parse_idx(&self, input: &mut dyn Read) -> Result<Tensor> {
         let start = self.up_to(4, input)?;
         let [0, 0, code, rank] = start[..] else {
-            return Err(self.malformed(format!("is not an IDX file: {}", impostor(&start))));
+            return Err(self.malformed(format!("is not an IDX file: {}", diagnosis(&start))));
         };
         let sizes = self.up_to(4 * usize::from(rank), input)?;
         let shape: Vec<_> =
             sizes.as_chunks().0.iter().map(|&size| u32::from_be_bytes(size) as usize).collect();
         if shape.len() < rank.into() {
-            return Err(self.malformed("is cut short in its header".to_owned()));
+            return Err(self.malformed("is cut short in its header"));
         }
         match code {
             0x08 => self.elements(input, &shape, u8::from_be_bytes),
@@ -85,45 +80,14 @@ impl Source<'_> {
         Tensor::from_slice(&values, shape)
             .map_err(|error| self.site.error(error.kind(), error.message()))
     }
-
-    fn up_to(&self, count: usize, input: &mut dyn Read) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        input.take(count as u64).read_to_end(&mut bytes).map_err(|error| self.failed(error))?;
-        Ok(bytes)
-    }
-
-    fn malformed(&self, fault: String) -> Error {
-        self.site.error(ErrorKind::Format, format!("{} {fault}", self.path.display()))
-    }
-
-    fn failed(&self, error: io::Error) -> Error {
-        use io::ErrorKind::{InvalidData, InvalidInput, OutOfMemory, UnexpectedEof};
-        let kind = match error.kind() {
-            UnexpectedEof => {
-                return self.malformed("is cut short inside its gzip stream".to_owned());
-            }
-            InvalidData | InvalidInput => {
-                return self.malformed(format!("is a damaged gzip file: {error}"));
-            }
-            OutOfMemory => ErrorKind::OutOfMemory,
-            _ => ErrorKind::Io,
-        };
-        self.site.error(kind, format!("cannot read {}: {error}", self.path.display()))
-    }
 }
 
 /// What a file that starts so seems to be.
-fn impostor(start: &[u8]) -> &'static str {
+fn diagnosis(start: &[u8]) -> &'static str {
     match start {
-        [] => "it is empty",
         [0] | [0, 0, ..] => "it is cut short in its header",
-        [b'<', ..] | [b'\n' | b'\r' | b' ', b'<', ..] | [0xef, 0xbb, 0xbf, b'<'] => {
-            "it looks like a web page; download it again"
-        }
-        b"vers" => "it looks like a Git LFS pointer; run `git lfs pull`",
-        [b'P', b'K', ..] => "it is a zip archive; unpack it first",
         [0x1f, 0x8b, ..] => "it is gzipped twice; unpack it once",
         [_, 0x08..=0x0e, 0, 0] => "its header is little-endian, and IDX is big-endian",
-        _ => "it does not start with two zero bytes",
+        _ => impostor(start).unwrap_or("it does not start with two zero bytes"),
     }
 }

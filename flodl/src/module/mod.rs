@@ -1,12 +1,14 @@
 //! Models as structs of parameters, buffers and other models.
 
 mod containers;
+mod load;
 mod mode;
 mod roles;
 mod state;
 mod summary;
 mod visitor;
 
+pub use load::{LoadOptions, LoadReport};
 pub use mode::Mode;
 pub use roles::{Buffer, Parameter};
 pub use summary::Summary;
@@ -99,7 +101,17 @@ pub trait Module {
     /// them all.
     #[track_caller]
     fn load_state_dict(&self, state: &[(String, Tensor)]) -> Result<()> {
-        state::load(self, state, Site::here("load_state_dict"))
+        load::load(self, state, &LoadOptions::default(), Site::here("load_state_dict")).map(drop)
+    }
+
+    /// Like [`load_state_dict`](Self::load_state_dict), with keys renamed or only in part.
+    #[track_caller]
+    fn load_state_dict_with(
+        &self,
+        state: &[(String, Tensor)],
+        options: &LoadOptions,
+    ) -> Result<LoadReport> {
+        load::load(self, state, options, Site::here("load_state_dict_with"))
     }
 
     /// Moves the parameters, their gradients and the buffers to `device`. They keep their

@@ -1,12 +1,9 @@
-//! Reading, loading and converting all of a model's tensors.
-
-use std::collections::{HashMap, HashSet};
+//! Listing, converting and freezing all of a model's tensors.
 
 use super::Module;
 use super::visitor::{Part, parts};
 use crate::autograd::mode::no_grad;
-use crate::error::{ErrorKind, Result, Site, ensure};
-use crate::raw::aten;
+use crate::error::{Result, Site, ensure};
 use crate::tensor::Tensor;
 
 /// A shared tensor comes once for each of its keys.
@@ -16,37 +13,6 @@ pub(super) fn named_tensors<M: Module + ?Sized>(module: &M) -> Vec<(String, Tens
         Part::Buffer(buffer) => Some((key.to_owned(), Tensor::clone(buffer))),
         Part::Mode(_) | Part::Field(_) => None,
     })
-}
-
-pub(super) fn load<M: Module + ?Sized>(
-    module: &M,
-    state: &[(String, Tensor)],
-    site: Site,
-) -> Result<()> {
-    let own = named_tensors(module);
-    let mut given = HashMap::new();
-    let mut faults = Vec::new();
-    let known: HashSet<_> = own.iter().map(|(key, _)| key).collect();
-    for (key, source) in state {
-        if given.insert(key, source).is_some() {
-            faults.push(format!("{key} is given twice"));
-        } else if !known.contains(key) {
-            faults.push(format!("{key} is unexpected"));
-        }
-    }
-    for (key, target) in &own {
-        match given.get(key).map(|source| source.shape()) {
-            None => faults.push(format!("{key} is missing")),
-            Some(shape) if shape != target.shape() => {
-                faults.push(format!("{key} is {shape:?} and the model's is {:?}", target.shape()));
-            }
-            Some(_) => {}
-        }
-    }
-    if !faults.is_empty() {
-        return Err(site.error(ErrorKind::Shape, faults.join("; ")));
-    }
-    no_grad(|| own.iter().try_for_each(|(key, target)| aten!(site => "copy_", target, given[key])))
 }
 
 /// Replaces each tensor's memory, and its gradient, with what `change` makes of them.

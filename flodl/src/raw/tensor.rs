@@ -7,7 +7,7 @@ use flodl_sys::{FLODL_VALUE_TENSOR, flodl_tensor, flodl_tensor_info};
 
 use super::observe::{self, Event};
 use super::status::check;
-use super::{ToValue, Value, WeakStorage, device_from_code, loaded, slice};
+use super::{ToValue, Value, WeakStorage, aten, device_from_code, loaded, slice};
 use crate::device::Device;
 use crate::dtype::{DType, Element};
 use crate::error::{Result, Site, ensure};
@@ -131,6 +131,22 @@ impl Handle {
         // SAFETY: the slice has the tensor's length and element type. Any bytes are valid for an
         // element but `bool`, for which the shim writes only 0 and 1.
         unsafe { check(copy(self.as_ptr(), destination.as_mut_ptr().cast()), site) }
+    }
+
+    /// A new vector of bytes on the CPU, as `fill` leaves them.
+    pub fn of_bytes(
+        len: usize,
+        site: Site,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<Self> {
+        let bytes: Self = aten!(site => "zeros", [len], DType::U8)?;
+        let start = std::ptr::with_exposed_provenance_mut(bytes.facts().address);
+        match len {
+            0 => fill(&mut [])?,
+            // SAFETY: nothing else holds the tensor, whose storage has that many bytes, all set.
+            _ => fill(unsafe { std::slice::from_raw_parts_mut(start, len) })?,
+        }
+        Ok(bytes)
     }
 
     pub fn check_slice<T: Element>(&self, len: usize, site: Site) -> Result<()> {

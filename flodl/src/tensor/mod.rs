@@ -1,6 +1,8 @@
 //! The tensor, then one file for each family of operations on it.
 
 mod activation;
+#[cfg(feature = "ndarray")]
+mod arrays;
 mod attention;
 mod axes;
 mod bounds;

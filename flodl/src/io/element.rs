@@ -1,0 +1,98 @@
+//! Between a file's bytes and a tensor's elements.
+
+use super::source::Source;
+use crate::error::{Result, Site};
+use crate::raw::aten;
+use crate::{DType, Device, Tensor};
+
+/// A type of element that a file can have.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Stored {
+    Plain(DType),
+    /// An unsigned integer as wide as this signed one. It is read as `i64`.
+    Unsigned(DType),
+    /// A float of one byte with this many bits of exponent, as `float8_e4m3fn` and `float8_e5m2` are.
+    /// It is read as `bf16`, which holds it exactly.
+    Float8(u8),
+}
+
+impl Stored {
+    pub fn size(self) -> usize {
+        match self {
+            Self::Plain(dtype) | Self::Unsigned(dtype) => dtype.size(),
+            Self::Float8(_) => 1,
+        }
+    }
+
+    pub fn bytes_for(self, shape: &[usize], source: &Source<'_>) -> Result<usize> {
+        let bytes = shape.iter().try_fold(self.size(), |bytes, &size| bytes.checked_mul(size));
+        bytes.ok_or_else(|| {
+            source.malformed(format!("claims a tensor of {shape:?}, which no file can hold"))
+        })
+    }
+
+    /// The vector that these bytes stand for.
+    pub fn decode(
+        self,
+        mut bytes: Tensor,
+        big_endian: bool,
+        source: &Source<'_>,
+    ) -> Result<Tensor> {
+        let part = if matches!(self, Self::Plain(dtype) if dtype.is_complex()) {
+            self.size() / 2
+        } else {
+            self.size()
+        };
+        if big_endian && part > 1 {
+            bytes = bytes.reshape(&[bytes.numel() / part, part])?.flip(&[1])?.flatten(0, 1)?;
+        }
+        let viewed = |dtype: DType| match bytes.numel() {
+            0 => Tensor::zeros(&[0], dtype.into()),
+            _ => aten!(source.site => "view.dtype", bytes, dtype),
+        };
+        match self {
+            Self::Plain(DType::Bool) => bytes.ne(0),
+            Self::Plain(dtype) => viewed(dtype),
+            Self::Unsigned(DType::I64) => match viewed(DType::I64)? {
+                values if values.lt(0)?.any(..)?.item()? => {
+                    Err(source.malformed("has a u64 that i64 cannot hold"))
+                }
+                values => Ok(values),
+            },
+            Self::Unsigned(dtype) => {
+                viewed(dtype)?.to_dtype(DType::I64)?.bitwise_and((1_i64 << (8 * dtype.size())) - 1)
+            }
+            Self::Float8(exponent_bits) => {
+                let values = Vec::from_iter((0..=u8::MAX).map(|byte| float8(byte, exponent_bits)));
+                let values = Tensor::from_slice(&values, &[256])?.to_dtype(DType::BF16)?;
+                values.index_select(0, &bytes.to_dtype(DType::I32)?)
+            }
+        }
+    }
+}
+
+fn float8(byte: u8, exponent_bits: u8) -> f32 {
+    let (fraction_bits, bits) = (7 - exponent_bits, byte & 0x7f);
+    let (exponent, fraction) =
+        (i32::from(bits >> fraction_bits), f32::from(bits % (1 << fraction_bits)));
+    let (bias, one) = ((1 << (exponent_bits - 1)) - 1, f32::from(1_u8 << fraction_bits));
+    let magnitude = match (exponent_bits, bits) {
+        (5, 0x7c) => f32::INFINITY,
+        (5, 0x7d..) | (_, 0x7f) => f32::NAN,
+        _ if exponent == 0 => fraction / one * 2_f32.powi(1 - bias),
+        _ => (1.0 + fraction / one) * 2_f32.powi(exponent - bias),
+    };
+    if byte == bits { magnitude } else { -magnitude }
+}
+
+/// The elements in row-major order, little-endian.
+pub(super) fn encode(tensor: &Tensor, site: Site) -> Result<Vec<u8>> {
+    if tensor.numel() == 0 {
+        return Ok(Vec::new());
+    }
+    // A copy has no gaps, and no conjugation or negation left to do.
+    let plain = Tensor::zeros(&[tensor.numel()], tensor.options().device(Device::Cpu))?;
+    plain.view(&tensor.shape())?.copy_(&tensor.detach()?)?;
+    let bytes: Tensor = aten!(site => "view.dtype", plain, DType::U8)?;
+    bytes.to_vec()
+}

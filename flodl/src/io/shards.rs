@@ -1,0 +1,102 @@
+//! A model's folder as Hugging Face lays it out: one file of weights, or several and an index.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io::{BufReader, Write};
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use super::replace::{check_keys, replace};
+use super::source::{Source, without_mark};
+use super::{Named, safetensors};
+use crate::Tensor;
+use crate::error::{ErrorKind, Result, Site, ensure};
+
+const INDEX: &str = "model.safetensors.index.json";
+/// In the order in which they are looked for.
+const NAMES: [&str; 4] =
+    ["model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"];
+const LONGEST_INDEX: usize = 100_000_000;
+
+/// The path itself, unless it is a folder.
+pub(super) fn weights_in(path: &Path, site: Site) -> Result<PathBuf> {
+    if !path.is_dir() {
+        return Ok(path.to_owned());
+    }
+    let none = || {
+        site.error(ErrorKind::Io, format!("{} has none of {}", path.display(), NAMES.join(", ")))
+    };
+    NAMES.iter().map(|name| path.join(name)).find(|file| file.exists()).ok_or_else(none)
+}
+
+pub(super) fn read(
+    index: &Source<'_>,
+    mut file: BufReader<File>,
+    read_shard: impl Fn(&Source<'_>) -> Result<Named>,
+) -> Result<Named> {
+    let text = index.up_to(LONGEST_INDEX, &mut file)?;
+    let parse = || {
+        let map = serde_json::from_slice::<Value>(without_mark(&text))?["weight_map"].take();
+        serde_json::from_value::<BTreeMap<String, String>>(map)
+    };
+    let mut homes = parse().map_err(|error| {
+        index.malformed(format!("is JSON with no `weight_map` of shards: {error}"))
+    })?;
+    let mut tensors = Vec::new();
+    for name in BTreeSet::from_iter(homes.values().cloned()) {
+        if Path::new(&name).file_name().is_none_or(|file| *file != *name) {
+            return Err(index.malformed(format!("names a shard outside its folder: {name}")));
+        }
+        tensors.extend(read_shard(&Source {
+            path: &index.path.with_file_name(name),
+            site: index.site,
+        })?);
+    }
+    check_keys(&tensors, index.site)
+        .map_err(|error| index.malformed(format!("has shards in which {}", error.message())))?;
+    tensors.iter().for_each(|(key, _)| drop(homes.remove(key)));
+    match homes.first_key_value() {
+        Some((key, name)) => Err(index.malformed(format!("puts {key} in {name}, which lacks it"))),
+        None => Ok(tensors),
+    }
+}
+
+/// Writes tensors into a folder as safetensors shards of about `shard_bytes` at most, and their index.
+///
+/// Several files cannot be replaced as one, so the folder must hold no weights yet. The index comes
+/// last: a folder that has it is whole.
+#[track_caller]
+pub fn write_shards(
+    folder: impl AsRef<Path>,
+    tensors: &[(String, Tensor)],
+    shard_bytes: usize,
+) -> Result<()> {
+    let (site, folder) = (Site::here("write_shards"), folder.as_ref());
+    let vacant = !NAMES[..2].iter().any(|name| fs::exists(folder.join(name)).unwrap_or(false));
+    ensure!(vacant, site, Io, "{} holds weights already; choose another folder", folder.display());
+    check_keys(tensors, site)?;
+    let (originals, mut shards) = (safetensors::originals(tensors), Vec::<Named>::new());
+    let (mut homes, mut room, mut total) = (Vec::new(), 0, 0_usize);
+    for (place, entry @ (_, tensor)) in tensors.iter().enumerate() {
+        let bytes = tensor.numel().saturating_mul(tensor.dtype().size());
+        if originals[place] == place {
+            if shards.is_empty() || bytes > room {
+                shards.push(Vec::new());
+                room = shard_bytes;
+            }
+            (room, total) = (room.saturating_sub(bytes), total.saturating_add(bytes));
+        }
+        // A tied key goes where its tensor is.
+        homes.push(homes.get(originals[place]).copied().unwrap_or(shards.len() - 1));
+        shards[homes[place]].push(entry.clone());
+    }
+    let name = |shard: usize| format!("model-{:05}-of-{:05}.safetensors", shard + 1, shards.len());
+    for (shard, tensors) in shards.iter().enumerate() {
+        safetensors::write(&folder.join(name(shard)), tensors, site)?;
+    }
+    let stored = (0..tensors.len()).filter(|&place| originals[place] == place);
+    let map = BTreeMap::from_iter(stored.map(|place| (&tensors[place].0, name(homes[place]))));
+    let index = json!({ "metadata": { "total_size": total }, "weight_map": map });
+    replace(&folder.join(INDEX), site, |out| Ok(writeln!(out, "{index:#}")?))
+}

@@ -1,0 +1,123 @@
+//! Putting values into a model.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+
+use super::Module;
+use super::state::named_tensors;
+use crate::autograd::mode::no_grad;
+use crate::error::{Result, Site, ensure};
+use crate::raw::aten;
+use crate::setters::setters;
+use crate::tensor::Tensor;
+
+/// How [`Module::load_state_dict_with`] departs from strict loading.
+#[derive(Clone, Debug, Default)]
+pub struct LoadOptions {
+    partial: bool,
+    renames: Vec<(String, String)>,
+}
+
+impl LoadOptions {
+    setters! {
+        /// Whether what fits is loaded even if something does not; false unless set.
+        partial: bool;
+    }
+
+    /// Gives keys that start with `from` the start `to` instead. Either may be empty, and only the
+    /// first renaming that applies to a key does.
+    #[must_use]
+    pub fn rename(mut self, from: &str, to: &str) -> Self {
+        self.renames.push((from.to_owned(), to.to_owned()));
+        self
+    }
+
+    fn renamed(&self, key: &str) -> String {
+        let renamed =
+            |(from, to): &(String, String)| Some(format!("{to}{}", key.strip_prefix(from)?));
+        self.renames.iter().find_map(renamed).unwrap_or_else(|| key.to_owned())
+    }
+}
+
+/// What was loaded and what was not, by the keys after renaming. It prints as a list of the latter.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LoadReport {
+    /// These were copied into the model.
+    pub loaded: Vec<String>,
+    /// The model has these, and they were not given. A tied weight needs only one of its keys.
+    pub missing: Vec<String>,
+    /// These were given, and the model has none such.
+    pub unexpected: Vec<String>,
+    /// These were given in another shape: that shape, and the model's.
+    pub misshapen: Vec<(String, Vec<usize>, Vec<usize>)>,
+}
+
+impl LoadReport {
+    fn faults(&self) -> Vec<String> {
+        let unexpected = self.unexpected.iter().map(|key| format!("{key} is unexpected"));
+        let missing = self.missing.iter().map(|key| format!("{key} is missing"));
+        let misshapen = self
+            .misshapen
+            .iter()
+            .map(|(key, given, own)| format!("{key} is {given:?} and the model's is {own:?}"));
+        unexpected.chain(missing).chain(misshapen).collect()
+    }
+}
+
+impl fmt::Display for LoadReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "tensors loaded: {}", self.loaded.len())?;
+        self.faults().iter().try_for_each(|fault| write!(f, "; {fault}"))
+    }
+}
+
+pub(super) fn load<M: Module + ?Sized>(
+    module: &M,
+    state: &[(String, Tensor)],
+    options: &LoadOptions,
+    site: Site,
+) -> Result<LoadReport> {
+    let (own, mut given, mut report) =
+        (named_tensors(module), HashMap::new(), LoadReport::default());
+    let known: HashSet<_> = own.iter().map(|(key, _)| key).collect();
+    for (key, source) in state.iter().map(|(key, source)| (options.renamed(key), source)) {
+        ensure!(given.insert(key.clone(), source).is_none(), site, Shape, "{key} is given twice");
+        report.unexpected.extend((!known.contains(&key)).then_some(key));
+    }
+    let served: HashSet<_> =
+        own.iter().filter(|(key, _)| given.contains_key(key)).map(|(_, own)| own.0.id()).collect();
+    let mut copies = Vec::new();
+    for (key, target) in &own {
+        match given.get(key) {
+            None if served.contains(&target.0.id()) => {}
+            None => report.missing.push(key.clone()),
+            Some(source) if source.shape() != target.shape() => {
+                report.misshapen.push((key.clone(), source.shape(), target.shape()));
+            }
+            Some(&source) => {
+                let (from, to) = (source.dtype(), target.dtype());
+                let fits = to.is_complex()
+                    || (!from.is_complex()
+                        && (to.is_floating_point() || !from.is_floating_point()));
+                ensure!(fits, site, DType, "{key} is {from}, which the model's {to} cannot hold");
+                report.loaded.push(key.clone());
+                copies.push((target, source.clone()));
+            }
+        }
+    }
+    let faults = report.faults();
+    ensure!(options.partial || faults.is_empty(), site, Shape, "{}", faults.join("; "));
+
+    no_grad(|| {
+        // A view of the model's own memory would change, or overlap, while it is being written.
+        let storages: HashSet<_> = own.iter().map(|(_, own)| own.0.facts().storage).collect();
+        for (_, source) in
+            copies.iter_mut().filter(|(_, source)| storages.contains(&source.0.facts().storage))
+        {
+            *source = source.copy()?;
+        }
+        copies.iter().try_for_each(|(target, source)| aten!(site => "copy_", target, source))
+    })?;
+    Ok(report)
+}

@@ -1,0 +1,337 @@
+//! Files that Python wrote (see `scripts/make_files.py`), round trips, and damage.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use flodl::io::{self, Object, ReadOptions};
+use flodl::nn::{BatchNorm1d, Embedding, Linear};
+use flodl::prelude::*;
+use flodl::testing::{assert_close_within, test_device};
+use flodl::{ErrorKind, Generator, LoadOptions, Scalar};
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{RngExt, SeedableRng};
+use serial_test::serial;
+use tempfile::TempDir;
+
+use crate::assert_fails;
+
+macro_rules! files {
+    ($($name:literal),*) => { [$(($name, include_bytes!(concat!("files/", $name)).as_slice())),*] };
+}
+
+const FILES: [(&str, &[u8]); 12] = files![
+    "dtypes.safetensors",
+    "dtypes.pt",
+    "dtypes-old.pt",
+    "dtypes-big-fortran.npz",
+    "unsigned.npy",
+    "objects.npy",
+    "float8.safetensors",
+    "run.pt",
+    "run-protocol-5.pt",
+    "run-old.pt",
+    "whole-model.pt",
+    "hostile.pt"
+];
+
+const DTYPES: [(&str, DType); 11] = [
+    ("bool", DType::Bool),
+    ("uint8", DType::U8),
+    ("int8", DType::I8),
+    ("int16", DType::I16),
+    ("int32", DType::I32),
+    ("int64", DType::I64),
+    ("float16", DType::F16),
+    ("float32", DType::F32),
+    ("float64", DType::F64),
+    ("complex64", DType::Complex64),
+    ("bfloat16", DType::BF16),
+];
+
+type Named = Vec<(String, Tensor)>;
+
+struct Folder(TempDir);
+
+impl Folder {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    /// Under a name that says nothing of the format.
+    fn with(&self, bytes: &[u8]) -> PathBuf {
+        fs::write(self.path("weights"), bytes).unwrap();
+        self.path("weights")
+    }
+
+    fn fixture(&self, name: &str) -> PathBuf {
+        self.with(FILES.iter().find(|file| file.0 == name).unwrap().1)
+    }
+}
+
+fn counting(dtypes: &[(&str, DType)]) -> Result<Named> {
+    let values = Tensor::arange(0, 6, 1, Default::default())?.reshape(&[2, 3])?;
+    dtypes.iter().map(|&(name, dtype)| Ok((name.to_owned(), values.to_dtype(dtype)?))).collect()
+}
+
+#[track_caller]
+fn assert_same(mut found: Named, mut expected: Named) {
+    for named in [&mut found, &mut expected] {
+        named.sort_by(|a, b| a.0.cmp(&b.0));
+    }
+    assert!(
+        found.iter().map(|entry| &entry.0).eq(expected.iter().map(|entry| &entry.0)),
+        "{found:?}"
+    );
+    found.iter().zip(&expected).for_each(|(a, b)| assert_close_within(&a.1, &b.1, 0.0, 0.0));
+}
+
+#[test]
+fn every_dtype_is_read_from_each_of_pythons_formats() -> Result<()> {
+    let folder = Folder::new();
+    for name in ["dtypes.safetensors", "dtypes.pt", "dtypes-old.pt"] {
+        assert_same(io::read(folder.fixture(name))?, counting(&DTYPES)?);
+    }
+    assert_same(io::read(folder.fixture("dtypes-big-fortran.npz"))?, counting(&DTYPES[..10])?);
+    assert_eq!(
+        io::read_npy(folder.fixture("unsigned.npy"))?.to_vec::<i64>()?,
+        [0, u32::MAX.into()]
+    );
+    let mut small = io::read(folder.fixture("float8.safetensors"))?;
+    small.sort_by(|a, b| a.0.cmp(&b.0));
+    for [(_, decoded), (_, exact)] in small.as_chunks::<2>().0 {
+        assert_close_within(&decoded.nan_to_num(12345.0)?, &exact.nan_to_num(12345.0)?, 0.0, 0.0);
+    }
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn a_whole_pytorch_checkpoint_is_read_with_its_views_and_plain_values() -> Result<()> {
+    let folder = Folder::new();
+    flodl::manual_seed(0)?;
+    let first_weight = Linear::new(2, 3)?.weight;
+    for name in ["run.pt", "run-protocol-5.pt", "run-old.pt"] {
+        let run = io::read_pytorch(folder.fixture(name))?;
+        let model = (Linear::new(2, 3)?, BatchNorm1d::new(3)?);
+        model.load_state_dict(&run.get("model")?.state_dict()?)?;
+        assert_close_within(&model.0.weight, &first_weight, 0.0, 1e-7);
+        let optimizer = run.get("optimizer")?;
+        assert_eq!(optimizer.get("state")?.state_dict()?[1].0, "0.exp_avg");
+        let beta = optimizer.get("param_groups")?.get("0")?.get("betas")?.get("1")?;
+        assert!(matches!(beta, Object::Number(Scalar::Float(0.999))));
+
+        let views = run.get("views")?.state_dict()?;
+        views[0].1.neg_()?;
+        assert_eq!(views[1].1.to_vec::<f32>()?, [-2.0, -5.0, -3.0, -6.0, -4.0, -7.0]);
+        assert_eq!((views[2].1.item::<f32>()?, views[3].1.shape()), (-5.0, vec![0]));
+        let notes = r#"List([Text("größe"), Number(Int(-1099511627776)), Number(Float(0.25)), None, List([Number(Int(7))]), Text("torch.float16")])"#;
+        assert_eq!(format!("{:?}", run.get("notes")?), notes);
+        assert_fails(
+            io::read(folder.fixture(name)),
+            ErrorKind::Format,
+            &["read_pytorch", "param_groups.0.lr"],
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn what_cannot_be_read_is_named() {
+    let folder = Folder::new();
+    let refused =
+        |path, words: &[&str]| drop(assert_fails(io::read(path), ErrorKind::Format, words));
+    refused(folder.fixture("hostile.pt"), &["posix.system"]);
+    refused(folder.fixture("whole-model.pt"), &["torch.nn.modules.linear.Linear"]);
+    assert_fails(io::read_npy(folder.fixture("objects.npy")), ErrorKind::Format, &["|O"]);
+    refused(folder.with(b"version https://git-lfs.github.com/spec/v1\n"), &["git lfs pull"]);
+    refused(folder.with(b"\n<!DOCTYPE html>"), &["web page"]);
+    refused(folder.with(b""), &["empty"]);
+    refused(folder.with(b"\xff\xff\xff\xff\xff\xff\xff\x7f{\"a\""), &["claims a header"]);
+    refused(folder.with(br#"{"weight_map": {"a": "../secret"}}"#), &["outside its folder"]);
+
+    let header =
+        br#"{"a":{"dtype":"U8","shape":[1099511627776],"data_offsets":[0,1099511627776]}}"#;
+    refused(folder.with(&[&header.len().to_le_bytes()[..], header].concat()), &["cut short"]);
+    let header = b"{'descr': '<f8', 'fortran_order': False, 'shape': (1099511627776,), }";
+    let huge = folder.with(&[&b"\x93NUMPY\x01\x00"[..], &[header.len() as u8, 0], header].concat());
+    assert_fails(io::read_npy(huge), ErrorKind::Format, &["cut short"]);
+
+    let old = |pickle: &[u8]| [&b"\x80\x02\x8a\x0a0123456789.N.N."[..], pickle, b".]."].concat();
+    let doubling = [&b"]q\0"[..], &b"h\0\x86q\0".repeat(60)].concat();
+    for pickle in [&b"]q\0h\0a"[..], &[&b"N"[..], &[0x85; 100_000]].concat(), &doubling] {
+        refused(folder.with(&old(pickle)), &["100 levels"]);
+    }
+}
+
+#[test]
+fn a_file_that_is_cut_or_changed_never_panics_and_a_cut_one_is_refused() {
+    let (folder, mut rng) = (Folder::new(), Xoshiro256PlusPlus::seed_from_u64(0));
+    let rounds =
+        std::env::var("FLODL_TEST_BAD_FILES").map_or(300, |rounds| rounds.parse().unwrap());
+    let touch = |named: Named| {
+        named.iter().filter(|(_, x)| x.numel() < 1 << 20).for_each(|(_, x)| drop(x.copy()))
+    };
+    let reads = |bytes: &[u8]| {
+        let path = folder.with(bytes);
+        let views = io::read_pytorch(&path)
+            .map(|all| all.get("views").and_then(Object::state_dict).map(touch));
+        io::read(&path).map(touch).is_ok() | io::read_npy(&path).is_ok() | views.is_ok()
+    };
+    for (name, whole) in FILES {
+        for _ in 0..rounds {
+            let mut bytes = whole.to_vec();
+            for _ in 0..rng.random_range(1..4) {
+                let at = rng.random_range(0..bytes.len());
+                match rng.random_range(0..4) {
+                    0 => bytes[at] = rng.random(),
+                    1 => bytes[at] = whole[rng.random_range(0..whole.len())],
+                    2 => bytes.insert(at, rng.random_range(b'0'..=b'9')),
+                    _ => drop(bytes.remove(at)),
+                }
+            }
+            reads(&bytes);
+            let cut = rng.random_range(0..whole.len());
+            assert!(!reads(&whole[..cut]), "{name} was read from {cut} bytes");
+        }
+    }
+}
+
+#[test]
+#[serial]
+fn random_tensors_come_back_from_every_format() -> Result<()> {
+    for seed in 0..40 {
+        let (folder, mut rng) = (Folder::new(), Xoshiro256PlusPlus::seed_from_u64(seed));
+        let (draws, mut named) = (Generator::new(Device::Cpu, seed)?, Vec::new());
+        for (name, dtype) in DTYPES {
+            let shape = Vec::from_iter((0..rng.random_range(0..4)).map(|_| rng.random_range(0..4)));
+            let values = (draws.rand(&shape, Default::default())? * 100)?
+                .to(test_device())?
+                .to_dtype(dtype)?;
+            named.push((format!("größe/{name} \"{seed}\""), values.transpose(0, -1)?.conj()?));
+        }
+        io::write_safetensors(folder.path("one"), &named)?;
+        io::write_shards(folder.path("shards"), &named, rng.random_range(0..100))?;
+        io::write_npz(folder.path("arrays"), &named[..10])?;
+        io::write_npy(folder.path("array"), &named[8].1)?;
+        assert_same(io::read(folder.path("one"))?, named.clone());
+        assert_same(io::read(folder.path("shards"))?, named.clone());
+        assert_same(io::read(folder.path("arrays"))?, named[..10].to_vec());
+        assert_close_within(&io::read_npy(folder.path("array"))?, &named[8].1, 0.0, 0.0);
+    }
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn tensors_go_straight_to_a_device_and_only_real_ones_change_dtype() -> Result<()> {
+    let (folder, options) =
+        (Folder::new(), ReadOptions::default().device(test_device()).dtype(DType::F16));
+    for name in ["dtypes.safetensors", "dtypes.pt"] {
+        for (key, tensor) in options.read(folder.fixture(name))? {
+            assert_eq!(
+                (tensor.device(), tensor.dtype() == DType::F16),
+                (test_device(), key.contains("float"))
+            );
+        }
+    }
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn a_tied_weight_is_stored_once_and_either_key_loads_it() -> Result<()> {
+    let tied = || -> Result<_> {
+        let (tokens, mut head) = (Embedding::new(1000, 8)?, Linear::new(8, 1000)?);
+        head.weight = tokens.weight.clone();
+        Ok((tokens, head))
+    };
+    let (folder, saved, loaded) = (Folder::new(), tied()?.state_dict()?, tied()?);
+    io::write_safetensors(folder.path("one"), &saved)?;
+    io::write_shards(folder.path("shards"), &saved, 100)?;
+    assert!(fs::metadata(folder.path("one"))?.len() < 40_000);
+    assert_same(io::read(folder.path("one"))?, saved.clone());
+    assert_same(io::read(folder.path("shards"))?, saved.clone());
+    loaded.load_state_dict(&saved[1..])?;
+    assert_same(loaded.state_dict()?, saved.clone());
+
+    assert_fails(io::write_shards(folder.path("shards"), &saved, 100), ErrorKind::Io, &["already"]);
+    fs::remove_file(folder.path("shards/model-00002-of-00002.safetensors"))?;
+    assert_fails(io::read(folder.path("shards")), ErrorKind::Io, &["model-00002"]);
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn a_partial_load_reports_what_it_left_and_a_failed_one_changes_nothing() -> Result<()> {
+    let (old, new) =
+        ((Linear::new(2, 2)?, Linear::new(2, 5)?), (Linear::new(2, 2)?, Linear::new(2, 3)?));
+    let given =
+        Vec::from_iter(old.state_dict()?.into_iter().map(|(key, x)| (format!("net.{key}"), x)));
+    let (options, before) = (
+        LoadOptions::default().rename("net.1.bias", "extra").rename("net.", ""),
+        new.0.weight.copy()?,
+    );
+    assert_fails(
+        new.load_state_dict_with(&given, &options),
+        ErrorKind::Shape,
+        &["extra", "1.bias", "[5, 2]"],
+    );
+    let mut complex = old.0.state_dict()?;
+    complex[1].1 = complex[1].1.to_dtype(DType::Complex64)?;
+    assert_fails(new.0.load_state_dict(&complex), ErrorKind::DType, &["bias"]);
+    assert!(new.0.weight.equal(&before)?);
+
+    let report = new.load_state_dict_with(&given, &options.partial(true))?;
+    let expected = "tensors loaded: 2; extra is unexpected; 1.bias is missing; 1.weight is [5, 2] and the model's is [3, 2]";
+    assert_eq!(report.to_string(), expected);
+    let mut turned = new.0.state_dict()?;
+    turned[0].1 = turned[0].1.transpose(0, 1)?;
+    new.0.load_state_dict(&turned)?;
+    assert!(new.0.weight.equal(&old.0.weight.transpose(0, 1)?)?);
+    Ok(())
+}
+
+#[test]
+fn a_write_that_fails_leaves_the_old_file_and_no_other() -> Result<()> {
+    let folder = Folder::new();
+    let path = folder.with(b"old");
+    assert_fails(io::write_npz(&path, &counting(&DTYPES)?), ErrorKind::DType, &["bf16"]);
+    assert_fails(
+        io::write_safetensors(&path, &counting(&[DTYPES[0]; 2])?),
+        ErrorKind::InvalidArgument,
+        &["twice"],
+    );
+    assert_fails(io::write_safetensors(path.join("inside"), &[]), ErrorKind::Io, &["inside"]);
+    assert_eq!((fs::read(&path)?, fs::read_dir(folder.path(""))?.count()), (b"old".to_vec(), 1));
+    Ok(())
+}
+
+#[test]
+fn arrays_of_ndarray_are_copied_in_their_logical_order() -> Result<()> {
+    let array = ndarray::array![[1_i32, 2, 3], [4, 5, 6]];
+    let tensor = Tensor::try_from(&array.t())?;
+    assert_eq!((tensor.shape(), tensor.to_vec::<i32>()?), (vec![3, 2], vec![1, 4, 2, 5, 3, 6]));
+    assert_eq!(ndarray::Array2::<i32>::try_from(&tensor.transpose(0, 1)?)?, array);
+    assert_fails(ndarray::Array1::<i32>::try_from(&tensor), ErrorKind::Shape, &["i32[3, 2]"]);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs torch, numpy and safetensors in python3"]
+fn python_reads_what_is_written() -> Result<()> {
+    let (folder, named) = (Folder::new(), counting(&DTYPES[..10])?);
+    io::write_safetensors(folder.path("all.safetensors"), &named)?;
+    io::write_shards(folder.path(""), &named, 50)?;
+    io::write_npz(folder.path("all.npz"), &named)?;
+    io::write_npy(folder.path("one.npy"), &Tensor::full(&[], 7, Default::default())?)?;
+    let mut check = Command::new("python3");
+    assert!(
+        check.args(["scripts/make_files.py", "--check"]).arg(folder.path("")).status()?.success()
+    );
+    Ok(())
+}
