@@ -5,6 +5,8 @@
 
 #[path = "support/command.rs"]
 mod command;
+#[path = "support/saving.rs"]
+mod saving;
 #[path = "support/text.rs"]
 mod text;
 
@@ -15,12 +17,14 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::{Parser, ValueEnum};
+use flodl::checkpoint::Resumable;
 use flodl::nn::{Dropout, Embedding, LayerNorm, Linear, cross_entropy, init};
 use flodl::optim::{AdamW, Schedule, clip_grad_norm};
 use flodl::prelude::*;
 use flodl::{AttentionOptions, INFER, inference_mode};
 
 use command::{Fallible, exit_code, parse_device};
+use saving::Saving;
 use text::read_text;
 
 const WARM_UP: u64 = 100;
@@ -51,6 +55,8 @@ struct Args {
     /// What that text starts with [default: the first character of the data]
     #[arg(long, value_name = "TEXT")]
     prompt: Option<String>,
+    #[command(flatten)]
+    saving: saving::Args,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -214,49 +220,81 @@ impl Alphabet {
     }
 }
 
-/// Leaves the model with the weights that did best in validation, and returns their loss.
-fn train(gpt: &Gpt, [training, validation]: [&Tensor; 2], steps: u64) -> Fallible<f32> {
-    let parameters = gpt.parameters();
-    let (matrices, gains): (Vec<_>, _) = parameters.iter().cloned().partition(|p| p.ndim() == 2);
-    let mut optimizer =
-        AdamW::builder(matrices, 1e-3).betas((0.9, 0.99)).weight_decay(0.1).build()?;
-    optimizer.add_group(gains, |group| group.weight_decay(0.0))?;
-    let decay = Schedule::cosine(steps.saturating_sub(WARM_UP).max(1), 1e-4);
-    let mut schedule = decay.warm_up(WARM_UP).start(&mut optimizer)?;
+/// All that a checkpoint needs. The batches come from the default generator, which it always has.
+#[derive(Resumable)]
+struct Run {
+    gpt: Gpt,
+    optimizer: AdamW,
+    schedule: Schedule,
+    alphabet: String,
+    best_loss: f32,
+    best_weights: Vec<(String, Tensor)>,
+}
 
-    let windows = training.unfold(0, gpt.config.context + 1, 1)?; // one at each start
-    let (mut step, start) = (CompiledStep::new(), Instant::now());
-    let (mut best_loss, mut best_weights) = (f32::INFINITY, Vec::new());
-    for done in 1..=steps {
-        let starts =
-            Tensor::randint(0, windows.size(0)? as i64, &[gpt.config.batch], windows.device())?;
-        let loss = step.run([&windows.index_select(0, &starts)?], |[windows]| {
-            optimizer.zero_grad();
-            let loss = gpt.loss(windows)?;
-            loss.backward()?;
-            clip_grad_norm(&parameters, 1.0)?;
-            optimizer.step()?;
-            Ok(loss)
-        })?;
-        schedule.step(&mut optimizer)?;
-
-        if done % VALIDATE_EVERY == 0 || done == steps {
-            gpt.eval();
-            let held_out = gpt.validate(validation)?;
-            gpt.train();
-            let seconds = start.elapsed().as_secs_f32();
-            writeln!(
-                io::stdout(),
-                "step {done:4}  loss {loss:.4}  validation {held_out:.4}  {seconds:.1} s"
-            )?;
-            if held_out < best_loss || best_weights.is_empty() {
-                let copies = gpt.state_dict()?.into_iter().map(|(key, x)| Ok((key, x.copy()?)));
-                (best_loss, best_weights) = (held_out, copies.collect::<Result<_>>()?);
-            }
-        }
+impl Run {
+    fn new(gpt: Gpt, alphabet: String, steps: u64) -> Result<Self> {
+        let (matrices, gains): (Vec<_>, _) =
+            gpt.parameters().into_iter().partition(|p| p.ndim() == 2);
+        let mut optimizer =
+            AdamW::builder(matrices, 1e-3).betas((0.9, 0.99)).weight_decay(0.1).build()?;
+        optimizer.add_group(gains, |group| group.weight_decay(0.0))?;
+        let decay = Schedule::cosine(steps.saturating_sub(WARM_UP).max(1), 1e-4);
+        let schedule = decay.warm_up(WARM_UP).start(&mut optimizer)?;
+        Ok(Self {
+            gpt,
+            optimizer,
+            schedule,
+            alphabet,
+            best_loss: f32::INFINITY,
+            best_weights: Vec::new(),
+        })
     }
-    gpt.load_state_dict(&best_weights)?;
-    Ok(best_loss)
+
+    fn train(
+        &mut self,
+        [training, validation]: [&Tensor; 2],
+        steps: u64,
+        mut saving: Saving,
+    ) -> Fallible<()> {
+        let Config { context, batch, .. } = self.gpt.config;
+        let windows = training.unfold(0, context + 1, 1)?; // one at each start
+        let (parameters, mut step, start) =
+            (self.gpt.parameters(), CompiledStep::new(), Instant::now());
+        for done in self.schedule.steps().saturating_add(1)..=steps {
+            let starts = Tensor::randint(0, windows.size(0)? as i64, &[batch], windows.device())?;
+            let loss = step.run([&windows.index_select(0, &starts)?], |[windows]| {
+                self.optimizer.zero_grad();
+                let loss = self.gpt.loss(windows)?;
+                loss.backward()?;
+                clip_grad_norm(&parameters, 1.0)?;
+                self.optimizer.step()?;
+                Ok(loss)
+            })?;
+            self.schedule.step(&mut self.optimizer)?;
+            if done % VALIDATE_EVERY == 0 || done == steps {
+                let (held_out, seconds) =
+                    (self.validate(validation)?, start.elapsed().as_secs_f32());
+                writeln!(
+                    io::stdout(),
+                    "step {done:4}  loss {loss:.4}  validation {held_out:.4}  {seconds:.1} s"
+                )?;
+            }
+            saving.after_step(done, self)?;
+        }
+        Ok(saving.finish(self)?)
+    }
+
+    /// Keeps a copy of the weights if they are the best so far.
+    fn validate(&mut self, text: &Tensor) -> Result<f32> {
+        self.gpt.eval();
+        let loss = self.gpt.validate(text)?;
+        self.gpt.train();
+        if loss < self.best_loss || self.best_weights.is_empty() {
+            let copies = self.gpt.state_dict()?.into_iter().map(|(key, x)| Ok((key, x.copy()?)));
+            (self.best_loss, self.best_weights) = (loss, copies.collect::<Result<_>>()?);
+        }
+        Ok(loss)
+    }
 }
 
 fn run(args: &Args) -> Fallible<()> {
@@ -287,9 +325,21 @@ fn run(args: &Args) -> Fallible<()> {
     gpt.move_to(device)?;
     let (kinds, size) = (alphabet.0.len(), gpt.summary().parameters);
     writeln!(out, "{length} characters of {kinds} kinds, {size} parameters, on {device}")?;
-    let best = train(&gpt, [&all.get(..cut)?, &all.get(cut..)?], steps)?;
+    let mut run = Run::new(gpt, alphabet.0.iter().collect(), steps)?;
+    let saving = Saving::start(&args.saving, &mut run)?;
+    if !run.alphabet.chars().eq(alphabet.0.iter().copied()) {
+        Err("the checkpoint was trained on a text with other characters")?;
+    }
+    if run.schedule.steps() > 0 {
+        writeln!(out, "resumed after step {}", run.schedule.steps())?;
+    }
+    run.train([&all.get(..cut)?, &all.get(cut..)?], steps, saving)?;
 
+    let Run { gpt, best_loss, best_weights, .. } = run;
     if args.sample > 0 {
+        if !best_weights.is_empty() {
+            gpt.load_state_dict(&best_weights)?;
+        }
         gpt.eval();
         for _ in 0..args.sample {
             written.push(gpt.next(&written)?);
@@ -297,7 +347,7 @@ fn run(args: &Args) -> Fallible<()> {
         let text: String = written.iter().map(|&token| alphabet.0[token as usize]).collect();
         writeln!(out, "\n{text}\n")?;
     }
-    Ok(writeln!(out, "best validation loss {best:.4}")?)
+    Ok(writeln!(out, "best validation loss {best_loss:.4}")?)
 }
 
 fn main() -> ExitCode {

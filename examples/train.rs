@@ -5,6 +5,8 @@
 
 #[path = "support/command.rs"]
 mod command;
+#[path = "support/saving.rs"]
+mod saving;
 
 use std::io::{self, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
@@ -12,13 +14,16 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::Parser;
-use flodl::data::TensorLoader;
+use flodl::checkpoint::Resumable;
+use flodl::data::{Position, TensorLoader};
+use flodl::metrics::Mean;
 use flodl::nn::{BatchNorm2d, Conv2d, Dropout, Flatten, Linear, MaxPool2d, Relu, Sequential};
 use flodl::optim::{AdamW, Schedule};
 use flodl::prelude::*;
 use flodl::{CudaEvent, INFER, nn::cross_entropy};
 
 use command::{Fallible, exit_code, parse_device};
+use saving::Saving;
 
 const BATCH: usize = 128;
 const PEAK_RATE: f64 = 3e-3;
@@ -31,13 +36,15 @@ struct Args {
     data: Option<PathBuf>,
     /// Passes over the training set [default: 30 for the digits, else 10]
     #[arg(long)]
-    epochs: Option<usize>,
+    epochs: Option<u64>,
     /// cpu, cuda or cuda:N [default: a GPU if there is one]
     #[arg(long, value_parser = parse_device)]
     device: Option<Device>,
     /// Decides the first weights, the order of the batches and the dropout
     #[arg(long, default_value_t = 1)]
     seed: u64,
+    #[command(flatten)]
+    saving: saving::Args,
 }
 
 #[derive(Module)]
@@ -72,6 +79,44 @@ impl Net {
     }
 }
 
+/// All that a checkpoint needs.
+#[derive(Resumable)]
+struct Run {
+    net: Net,
+    optimizer: AdamW,
+    schedule: Schedule,
+    loader: TensorLoader<(Tensor, Tensor)>,
+    /// That of this epoch, on the device: reading each loss would make every step wait for the GPU.
+    loss: Mean,
+}
+
+impl Run {
+    fn epoch(&mut self, epochs: u64, step: &mut CompiledStep, saving: &mut Saving) -> Fallible<()> {
+        let (Position { epoch, batch: first, .. }, steps) =
+            (self.loader.position(), self.loader.len());
+        let title = format!("epoch {:2}/{epochs}", epoch + 1);
+        let stopwatch = Stopwatch::start(self.net.parameters()[0].device())?;
+        for (index, batch) in (first..).zip(self.loader.epoch()) {
+            let (images, labels) = batch?;
+            let loss = step.run([&images, &labels], |[images, labels]| {
+                self.optimizer.zero_grad();
+                let loss = cross_entropy(&self.net.forward(images)?, labels)?;
+                loss.backward()?;
+                self.optimizer.step()?;
+                Ok(loss)
+            })?;
+            self.schedule.step(&mut self.optimizer)?;
+            self.loss.add(&loss)?;
+            saving.after_step(self.schedule.steps(), self)?;
+            if index % 10 == 0 && io::stderr().is_terminal() {
+                eprint!("{title}  step {index}/{steps}\r");
+            }
+        }
+        let ms = stopwatch.milliseconds()? / (steps - first).max(1) as f32;
+        Ok(writeln!(io::stdout(), "{title}  loss {:.4}  {ms:.3} ms/step", self.loss.take()?)?)
+    }
+}
+
 fn train(args: &Args) -> Fallible<()> {
     let mut out = io::stdout().lock();
     let device = args.device.unwrap_or_else(Device::best);
@@ -85,43 +130,27 @@ fn train(args: &Args) -> Fallible<()> {
     let net = Net::new(height, width, classes)?;
     net.move_to(device)?;
     let brightest = training.images.to_dtype(DType::F32)?.abs()?.amax(..)?.item::<f32>()?;
-    let mut loader = training.loader(brightest, device)?.shuffle(args.seed);
+    let loader = training.loader(brightest, device)?.shuffle(args.seed);
     let mut optimizer = AdamW::new(net.parameters(), PEAK_RATE)?;
-    let mut step = CompiledStep::new();
-
-    let steps = loader.len();
-    let total = steps.saturating_mul(epochs).max(1) as u64;
-    let mut schedule =
+    let total = epochs.saturating_mul(loader.len() as u64).max(1);
+    let schedule =
         Schedule::cosine(total - total / 20, 0.0).warm_up(total / 20).start(&mut optimizer)?;
-    for epoch in 0..epochs {
-        let stopwatch = Stopwatch::start(device)?;
-        // Summed on the device: reading each loss would make every step wait for the GPU.
-        let loss_sum = Tensor::zeros(&[], device.into())?;
-        for (index, batch) in loader.epoch().enumerate() {
-            let (images, labels) = batch?;
-            let loss = step.run([&images, &labels], |[images, labels]| {
-                optimizer.zero_grad();
-                let loss = cross_entropy(&net.forward(images)?, labels)?;
-                loss.backward()?;
-                optimizer.step()?;
-                Ok(loss)
-            })?;
-            schedule.step(&mut optimizer)?;
-            loss_sum.add_(loss)?;
-            if index % 10 == 0 && io::stderr().is_terminal() {
-                eprint!("epoch {:2}/{epochs}  step {index}/{steps}\r", epoch + 1);
-            }
-        }
-        let ms = stopwatch.milliseconds()? / steps as f32;
-        let loss = (loss_sum / steps)?;
-        writeln!(out, "epoch {:2}/{epochs}  loss {loss:.4}  {ms:.3} ms/step", epoch + 1)?;
-    }
 
-    net.eval();
+    let mut run = Run { net, optimizer, schedule, loader, loss: Mean::new(device)? };
+    let (mut saving, mut step) = (Saving::start(&args.saving, &mut run)?, CompiledStep::new());
+    if run.schedule.steps() > 0 {
+        writeln!(out, "resumed after step {}", run.schedule.steps())?;
+    }
+    while run.loader.position().epoch < epochs {
+        run.epoch(epochs, &mut step, &mut saving)?;
+    }
+    saving.finish(&mut run)?;
+
+    run.net.eval();
     let mut correct = 0;
     for batch in test.loader(brightest, device)?.epoch() {
         let (images, labels) = batch?;
-        let guesses = no_grad(|| net.forward(&images))?.argmax(1)?;
+        let guesses = no_grad(|| run.net.forward(&images))?.argmax(1)?;
         correct += guesses.eq(labels)?.sum(..)?.item::<i64>()?;
     }
     Ok(writeln!(out, "test accuracy {:.4}", correct as f64 / test.labels.numel() as f64)?)

@@ -6,6 +6,7 @@ extern crate self as flodl;
 
 pub mod autograd;
 pub mod backend;
+pub mod checkpoint;
 mod compile;
 pub mod cuda;
 pub mod data;
@@ -22,6 +23,7 @@ pub mod optim;
 mod ordering;
 pub mod profile;
 mod raw;
+mod resume;
 mod scalar;
 mod setters;
 mod tensor;

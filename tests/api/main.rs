@@ -9,6 +9,8 @@ mod awaiting;
 mod backend;
 mod backward;
 mod bench;
+mod checkpoint_files;
+mod checkpoints;
 mod child;
 mod compiled;
 mod compiled_changes;

@@ -1,7 +1,7 @@
 //! The macros of `flodl`, which documents and re-exports them. This crate is internal.
 
 mod cuda_test;
-mod module;
+mod fields;
 
 use proc_macro::TokenStream;
 use syn::{Error, parse_macro_input};
@@ -9,7 +9,13 @@ use syn::{Error, parse_macro_input};
 /// Implements `Module` by visiting every field that is not marked `#[module(skip)]`.
 #[proc_macro_derive(Module, attributes(module))]
 pub fn derive_module(item: TokenStream) -> TokenStream {
-    module::expand(parse_macro_input!(item)).unwrap_or_else(Error::into_compile_error).into()
+    fields::module(parse_macro_input!(item)).unwrap_or_else(Error::into_compile_error).into()
+}
+
+/// Implements `Resumable` for every field that is not marked `#[resumable(skip)]`.
+#[proc_macro_derive(Resumable, attributes(resumable))]
+pub fn derive_resumable(item: TokenStream) -> TokenStream {
+    fields::resumable(parse_macro_input!(item)).unwrap_or_else(Error::into_compile_error).into()
 }
 
 /// The test returns `()` or a `Result<(), E>`.

@@ -12,6 +12,7 @@ use super::plan::{Plan, planning};
 use super::{Batch, Collate, Dataset, Packer};
 use crate::error::{ErrorKind, Site};
 use crate::raw::cuda::{EventHandle, StreamId};
+use crate::resume::{Ledger, Resumable};
 use crate::setters::setters;
 use crate::{CudaStream, Device, Result};
 
@@ -89,20 +90,20 @@ impl<D: Dataset, B: Batch> Loader<D, B> {
     /// The batches of the next epoch. The workers start at once.
     #[track_caller]
     pub fn epoch(&mut self) -> Epoch<D, B> {
-        let (site, plan) = (Site::here("Loader::epoch"), self.plan.take_epoch());
+        let (site, (plan, batches)) = (Site::here("Loader::epoch"), self.plan.take_epoch());
         let mut epoch = Epoch {
             ordered: VecDeque::new(),
-            crew: self.hire(plan, site),
-            unordered: 0..plan.batches(),
+            crew: self.hire(plan, batches.len(), site),
+            unordered: batches,
             delivered: VecDeque::new(),
         };
-        (0..self.workers.saturating_add(self.prefetch).min(plan.batches()))
+        (0..self.workers.saturating_add(self.prefetch).min(epoch.unordered.len()))
             .for_each(|_| epoch.order_next());
         epoch
     }
 
     #[track_caller]
-    fn hire(&mut self, plan: Plan, site: Site) -> Result<Crew<D, B>> {
+    fn hire(&mut self, plan: Plan, batches: usize, site: Site) -> Result<Crew<D, B>> {
         let gpu = self.device.filter(|device| device.is_cuda());
         if gpu != self.stream.as_ref().map(CudaStream::device) {
             self.stream = gpu.map(CudaStream::new).transpose()?;
@@ -110,12 +111,19 @@ impl<D: Dataset, B: Batch> Loader<D, B> {
         let recipe = Recipe {
             dataset: self.dataset.clone(),
             collate: self.collate.clone(),
-            plan,
             order: plan.order(site)?,
+            plan,
             packer: Packer { device: self.device, stream: self.stream.clone(), site },
             abandoned: false.into(),
         };
-        Crew::hire(recipe, self.workers.min(plan.batches()))
+        Crew::hire(recipe, self.workers.min(batches))
+    }
+}
+
+/// Its seed and its position.
+impl<D: Dataset, B> Resumable for Loader<D, B> {
+    fn exchange(&mut self, ledger: &mut Ledger) -> Result<()> {
+        self.plan.exchange(ledger)
     }
 }
 
@@ -168,10 +176,14 @@ impl<D: Dataset, B: Batch> Iterator for Epoch<D, B> {
     type Item = Result<B>;
 
     fn next(&mut self) -> Option<Result<B>> {
-        if let Err(error) = &self.crew {
+        let plan = match &self.crew {
+            Ok(crew) => &crew.recipe.plan,
             // One error stands for the whole epoch.
-            return std::mem::take(&mut self.unordered).next().map(|_| Err(error.clone()));
-        }
+            Err(error) => {
+                return std::mem::take(&mut self.unordered).next().map(|_| Err(error.clone()));
+            }
+        };
+        plan.deliver((!self.ordered.is_empty()).then(|| self.unordered.start - self.ordered.len()));
         let batch = self.ordered.pop_front()?;
         let batch = self.receive(&batch);
         self.order_next();

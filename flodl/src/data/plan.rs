@@ -2,25 +2,38 @@
 
 use std::ops::Range;
 
+use super::position::{Cursor, Position};
 use super::shuffle::shuffle;
 use crate::Result;
 use crate::error::{Site, ensure};
+use crate::resume::{Ledger, Resumable};
 use crate::tensor::reserve;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Plan {
     samples: usize,
     batch_size: usize,
     pub seed: u64,
     pub shuffles: bool,
     pub drop_last: bool,
+    /// In the plan of one epoch, its number.
     pub epoch: u64,
+    pub cursor: Cursor,
 }
 
 impl Plan {
     pub fn new(samples: usize, batch_size: usize, site: Site) -> Result<Self> {
         ensure!(batch_size > 0, site, InvalidArgument, "the batch size is zero");
-        Ok(Self { samples, batch_size, seed: 0, shuffles: false, drop_last: false, epoch: 0 })
+        let cursor = Cursor::default();
+        Ok(Self {
+            samples,
+            batch_size,
+            seed: 0,
+            shuffles: false,
+            drop_last: false,
+            epoch: 0,
+            cursor,
+        })
     }
 
     pub fn batches(&self) -> usize {
@@ -31,9 +44,15 @@ impl Plan {
         }
     }
 
-    /// This epoch's plan. The next is left in its place.
-    pub fn take_epoch(&mut self) -> Self {
-        std::mem::replace(self, Self { epoch: self.epoch.wrapping_add(1), ..*self })
+    /// The next epoch's plan, and those of its batches that are still to come.
+    pub fn take_epoch(&mut self) -> (Self, Range<usize>) {
+        let (Position { epoch, batch }, batches) = (self.cursor.begin(), self.batches());
+        (Self { epoch, ..self.clone() }, batch.min(batches)..batches)
+    }
+
+    /// Notes that this epoch has delivered a batch, or has run out.
+    pub fn deliver(&self, batch: Option<usize>) {
+        self.cursor.deliver(self.epoch, batch);
     }
 
     /// The indices of all samples, in this epoch's order.
@@ -50,6 +69,29 @@ impl Plan {
     pub fn places(&self, batch: usize) -> Range<usize> {
         let start = batch * self.batch_size;
         start..start + self.batch_size.min(self.samples - start)
+    }
+}
+
+impl Resumable for Plan {
+    fn exchange(&mut self, ledger: &mut Ledger) -> Result<()> {
+        let Position { mut epoch, mut batch } = self.cursor.position();
+        let Self { mut samples, mut batch_size, .. } = *self;
+        ledger.field("seed", &mut self.seed)?;
+        ledger.field("epoch", &mut epoch)?;
+        ledger.field("batch", &mut batch)?;
+        ledger.field("batch_size", &mut batch_size)?;
+        ledger.field("samples", &mut samples)?;
+        if ledger.is_restoring() {
+            if batch > 0 && samples != self.samples {
+                let ours = self.samples;
+                ledger.fault(format_args!("stopped among {samples} samples, and has {ours} here"));
+            }
+            // With another batch size, a few samples may come twice, and none is left out.
+            let batch = (batch.saturating_mul(batch_size) / self.batch_size).min(self.batches());
+            let cursor = self.cursor.clone();
+            ledger.on_success(move || cursor.move_to(Position { epoch, batch }));
+        }
+        Ok(())
     }
 }
 
@@ -80,7 +122,13 @@ macro_rules! planning {
 
         /// Chooses the number of the next epoch. They count from zero.
         pub fn set_epoch(&mut self, epoch: u64) {
-            self.plan.epoch = epoch;
+            self.plan.cursor.choose(epoch);
+        }
+
+        /// Where a checkpoint made now would resume. An epoch is under way until it has run out,
+        /// also after its last batch and after a `break`.
+        pub fn position(&self) -> $crate::data::Position {
+            self.plan.cursor.position()
         }
     };
 }

@@ -1,7 +1,10 @@
 //! Batches from tensors that are already in memory.
 
+use std::rc::Rc;
+
 use super::plan::{Plan, planning};
 use crate::error::{ErrorKind, Site};
+use crate::resume::{Ledger, Resumable};
 use crate::{Device, Result, Tensor, TensorGroup};
 
 /// Cuts tensors along their first axis into batches, each a copy on its tensor's device.
@@ -21,7 +24,7 @@ use crate::{Device, Result, Tensor, TensorGroup};
 /// ```
 #[derive(Debug)]
 pub struct TensorLoader<G> {
-    data: G,
+    data: Rc<G>,
     plan: Plan,
 }
 
@@ -38,29 +41,36 @@ impl<G: TensorGroup> TensorLoader<G> {
                 format!("expected tensors whose first axes are equally long; got {shapes:?}");
             return Err(site.error(ErrorKind::Shape, message));
         };
-        Ok(Self { data, plan: Plan::new(samples, batch_size, site)? })
+        Ok(Self { data: Rc::new(data), plan: Plan::new(samples, batch_size, site)? })
     }
 
     planning!();
 
     /// The batches of the next epoch.
-    pub fn epoch(&mut self) -> Batches<'_, G> {
-        let plan = self.plan.take_epoch();
-        Batches { data: &self.data, plan, remaining: 0..plan.batches(), orders: Vec::new() }
+    pub fn epoch(&mut self) -> Batches<G> {
+        let (plan, remaining) = self.plan.take_epoch();
+        Batches { data: self.data.clone(), plan, remaining, orders: Vec::new() }
+    }
+}
+
+/// Its seed and its position.
+impl<G> Resumable for TensorLoader<G> {
+    fn exchange(&mut self, ledger: &mut Ledger) -> Result<()> {
+        self.plan.exchange(ledger)
     }
 }
 
 /// One epoch of a [`TensorLoader`].
 #[derive(Debug)]
-pub struct Batches<'a, G> {
-    data: &'a G,
+pub struct Batches<G> {
+    data: Rc<G>,
     plan: Plan,
     remaining: std::ops::Range<usize>,
     /// The samples' order, uploaded once to each device that has data.
     orders: Vec<Tensor>,
 }
 
-impl<G: TensorGroup> Batches<'_, G> {
+impl<G: TensorGroup> Batches<G> {
     fn order_on(&mut self, device: Device) -> Result<Tensor> {
         if let Some(order) = self.orders.iter().find(|order| order.device() == device) {
             return Ok(order.clone());
@@ -72,12 +82,14 @@ impl<G: TensorGroup> Batches<'_, G> {
     }
 }
 
-impl<G: TensorGroup> Iterator for Batches<'_, G> {
+impl<G: TensorGroup> Iterator for Batches<G> {
     type Item = Result<G>;
 
     fn next(&mut self) -> Option<Result<G>> {
-        let places = self.plan.places(self.remaining.next()?);
-        Some(self.data.map_tensors(&mut |tensor| {
+        let batch = self.remaining.next();
+        self.plan.deliver(batch);
+        let places = self.plan.places(batch?);
+        Some(self.data.clone().map_tensors(&mut |tensor| {
             let order = self.order_on(tensor.device())?;
             tensor.index_select(0, &order.narrow(0, places.start as isize, places.len())?)
         }))
@@ -88,4 +100,4 @@ impl<G: TensorGroup> Iterator for Batches<'_, G> {
     }
 }
 
-impl<G: TensorGroup> ExactSizeIterator for Batches<'_, G> {}
+impl<G: TensorGroup> ExactSizeIterator for Batches<G> {}

@@ -3,7 +3,7 @@
 use super::source::Source;
 use crate::error::{Result, Site};
 use crate::raw::aten;
-use crate::{DType, Device, Tensor};
+use crate::{DType, Tensor};
 
 /// A type of element that a file can have.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -85,14 +85,16 @@ fn float8(byte: u8, exponent_bits: u8) -> f32 {
     if byte == bits { magnitude } else { -magnitude }
 }
 
-/// The elements in row-major order, little-endian.
-pub(super) fn encode(tensor: &Tensor, site: Site) -> Result<Vec<u8>> {
-    if tensor.numel() == 0 {
-        return Ok(Vec::new());
+/// Lends `take` the elements in row-major order, little-endian.
+pub(crate) fn with_bytes<R>(
+    tensor: &Tensor,
+    site: Site,
+    take: impl FnOnce(&[u8]) -> R,
+) -> Result<R> {
+    let mut plain = tensor.detach()?;
+    if plain.device().is_cuda() || !plain.is_contiguous() {
+        plain = Tensor::zeros(&tensor.shape(), tensor.dtype().into())?;
+        plain.copy_(&tensor.detach()?)?;
     }
-    // A copy has no gaps, and no conjugation or negation left to do.
-    let plain = Tensor::zeros(&[tensor.numel()], tensor.options().device(Device::Cpu))?;
-    plain.view(&tensor.shape())?.copy_(&tensor.detach()?)?;
-    let bytes: Tensor = aten!(site => "view.dtype", plain, DType::U8)?;
-    bytes.to_vec()
+    plain.0.with_bytes(site, take)
 }

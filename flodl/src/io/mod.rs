@@ -14,11 +14,14 @@ mod safetensors;
 mod shards;
 mod source;
 
+pub(crate) use element::with_bytes;
 pub use idx::read_idx;
 pub use numpy::{read_npy, write_npy, write_npz};
 pub use object::Object;
 pub use pytorch::read_pytorch;
+pub(crate) use replace::{Draft, not_written};
 pub use safetensors::write_safetensors;
+pub(crate) use safetensors::{Notes, draft as draft_safetensors};
 pub use shards::write_shards;
 
 use std::path::Path;
@@ -39,6 +42,15 @@ type Named = Vec<(String, Tensor)>;
 #[track_caller]
 pub fn read(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
     ReadOptions::default().read(path)
+}
+
+/// The tensors and the notes of a file that must be safetensors.
+pub(crate) fn read_with_notes(path: &Path, site: Site) -> Result<(Named, Notes)> {
+    let source = Source { path, site };
+    match source.open()? {
+        (file, Format::Safetensors) => safetensors::read(&source, file, Ok),
+        _ => Err(source.malformed("is not a safetensors file")),
+    }
 }
 
 /// Where [`read`] puts tensors.
@@ -75,7 +87,7 @@ impl ReadOptions {
         let (file, format) = source.open()?;
         let tensors = match format {
             Format::Safetensors => {
-                return safetensors::read(source, file, |tensor| self.place(&tensor));
+                return Ok(safetensors::read(source, file, |tensor| self.place(&tensor))?.0);
             }
             Format::Zip => match archive::Archive::new(source, file)? {
                 archive if pytorch::folder(&archive).is_some() => {

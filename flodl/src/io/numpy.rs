@@ -9,7 +9,7 @@ use zip::{CompressionMethod, ZipWriter};
 
 use super::Named;
 use super::archive::Archive;
-use super::element::{Stored, encode};
+use super::element::{Stored, with_bytes};
 use super::replace::{check_keys, replace};
 use super::source::{Format, Source};
 use crate::error::{ErrorKind, Result, Site, ensure};
@@ -161,5 +161,5 @@ fn write_array(out: &mut dyn Write, tensor: &Tensor, site: Site) -> Result<()> {
     header.push(b'\n');
     ensure!(header.len() <= LONGEST_HEADER, site, Shape, "{} axes are too many", tensor.ndim());
     out.write_all(&[MAGIC, &[1, 0], &(header.len() as u16).to_le_bytes(), &header].concat())?;
-    Ok(out.write_all(&encode(tensor, site)?)?)
+    Ok(with_bytes(tensor, site, |bytes| out.write_all(bytes))??)
 }

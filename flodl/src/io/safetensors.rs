@@ -9,8 +9,8 @@ use ::safetensors::Dtype;
 use ::safetensors::tensor::{Metadata, TensorInfo};
 
 use super::Named;
-use super::element::{Stored, encode};
-use super::replace::{check_keys, replace};
+use super::element::{Stored, with_bytes};
+use super::replace::{Draft, check_keys};
 use super::source::Source;
 use crate::error::{ErrorKind, Result, Site, ensure};
 use crate::{DType, Tensor};
@@ -19,6 +19,9 @@ use crate::{DType, Tensor};
 const LONGEST_HEADER: usize = 100_000_000;
 /// The note that maps each key which was left out to the key of the same tensor, as JSON.
 const TIED: &str = "flodl.tied";
+
+/// The texts that a header has beside its tensors.
+pub(crate) type Notes = BTreeMap<String, String>;
 
 const TYPES: [(Dtype, Stored); 16] = [
     (Dtype::BOOL, Stored::Plain(DType::Bool)),
@@ -44,7 +47,7 @@ pub(super) fn read(
     source: &Source<'_>,
     mut file: BufReader<File>,
     place: impl Fn(Tensor) -> Result<Tensor>,
-) -> Result<Named> {
+) -> Result<(Named, Notes)> {
     let length = source.length(&file)?;
     let claimed = source
         .exactly(8, &mut file)?
@@ -78,16 +81,16 @@ pub(super) fn read(
         tensors.push((key, place(source.shaped(&elements, shape)?)?));
     }
 
-    let tied = header.metadata().as_ref().and_then(|notes| notes.get(TIED));
+    let notes = Notes::from_iter(header.metadata().clone().unwrap_or_default());
     let tied: BTreeMap<String, String> =
-        serde_json::from_str(tied.map_or("{}", String::as_str)).map_err(damaged)?;
+        serde_json::from_str(notes.get(TIED).map_or("{}", String::as_str)).map_err(damaged)?;
     let stored: HashMap<_, _> = tensors.iter().cloned().collect();
     for (key, original) in tied {
         let missing = || source.malformed(format!("ties {key} to {original}, which it lacks"));
         let tensor = stored.get(&original).ok_or_else(missing)?.clone();
         tensors.push((key, tensor));
     }
-    Ok(tensors)
+    Ok((tensors, notes))
 }
 
 /// Writes tensors, from any device, as one safetensors file. The file is replaced only once the new
@@ -96,7 +99,7 @@ pub(super) fn read(
 /// Tied weights are stored once, under their first key, as `transformers` expects.
 #[track_caller]
 pub fn write_safetensors(path: impl AsRef<Path>, tensors: &[(String, Tensor)]) -> Result<()> {
-    write(path.as_ref(), tensors, Site::here("write_safetensors"))
+    draft(path.as_ref(), tensors, Notes::new(), Site::here("write_safetensors"))?.publish()
 }
 
 /// For each tensor, the place of the first that is the same view of the same memory.
@@ -114,7 +117,12 @@ pub(super) fn originals(tensors: &[(String, Tensor)]) -> Vec<usize> {
     tensors.iter().enumerate().map(original).collect()
 }
 
-pub(super) fn write(path: &Path, tensors: &[(String, Tensor)], site: Site) -> Result<()> {
+pub(crate) fn draft(
+    path: &Path,
+    tensors: &[(String, Tensor)],
+    mut notes: Notes,
+    site: Site,
+) -> Result<Draft> {
     check_keys(tensors, site)?;
     let (mut kept, mut tied) = (Vec::new(), BTreeMap::new());
     for (place, original) in originals(tensors).into_iter().enumerate() {
@@ -150,12 +158,15 @@ pub(super) fn write(path: &Path, tensors: &[(String, Tensor)], site: Site) -> Re
             TensorInfo { dtype: *dtype, shape: tensor.shape(), data_offsets: (start, end) },
         ));
     }
-    let mut notes = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+    notes.insert("format".to_owned(), "pt".to_owned());
     notes
         .extend((!tied.is_empty()).then(|| (TIED.to_owned(), serde_json::json!(tied).to_string())));
     let invalid = |error: &dyn ToString| site.error(ErrorKind::InvalidArgument, error.to_string());
-    let header = Metadata::new(Some(notes), infos).map_err(|error| invalid(&error))?;
-    let mut header = serde_json::to_vec(&header).map_err(|error| invalid(&error))?;
+    let header = Metadata::new(None, infos).map_err(|error| invalid(&error))?;
+    let mut header = serde_json::to_value(&header).map_err(|error| invalid(&error))?;
+    // The crate would put the notes in a random order, and equal tensors should give equal files.
+    header["__metadata__"] = serde_json::json!(notes);
+    let mut header = header.to_string().into_bytes();
     header.resize(header.len().next_multiple_of(8), b' ');
     ensure!(
         header.len() <= LONGEST_HEADER,
@@ -164,9 +175,11 @@ pub(super) fn write(path: &Path, tensors: &[(String, Tensor)], site: Site) -> Re
         "the keys are too many or too long"
     );
 
-    replace(path, site, |out| {
+    Draft::write(path, site, |out| {
         out.write_all(&(header.len() as u64).to_le_bytes())?;
         out.write_all(&header)?;
-        kept.iter().try_for_each(|(_, tensor)| Ok(out.write_all(&encode(tensor, site)?)?))
+        kept.iter().try_for_each(|(_, tensor)| {
+            Ok(with_bytes(tensor, site, |bytes| out.write_all(bytes))??)
+        })
     })
 }

@@ -93,7 +93,8 @@ pub fn write_shards(
     }
     let name = |shard: usize| format!("model-{:05}-of-{:05}.safetensors", shard + 1, shards.len());
     for (shard, tensors) in shards.iter().enumerate() {
-        safetensors::write(&folder.join(name(shard)), tensors, site)?;
+        safetensors::draft(&folder.join(name(shard)), tensors, Default::default(), site)?
+            .publish()?;
     }
     let stored = (0..tensors.len()).filter(|&place| originals[place] == place);
     let map = BTreeMap::from_iter(stored.map(|place| (&tensors[place].0, name(homes[place]))));

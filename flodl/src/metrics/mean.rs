@@ -1,5 +1,7 @@
 //! A running mean on the device.
 
+use flodl_derive::Resumable;
+
 use crate::cuda::Download;
 use crate::error::{Site, ensure};
 use crate::raw::aten;
@@ -17,7 +19,7 @@ use crate::{Buffer, DType, Device, Result, Tensor, TensorOptions, enable_grad};
 /// assert_eq!(accuracy.take()?, 0.75);
 /// # Ok::<(), flodl::Error>(())
 /// ```
-#[derive(Debug)]
+#[derive(Debug, Resumable)]
 pub struct Mean {
     /// The weighted sum and the sum of the weights, in `f64`.
     sums: Buffer,

@@ -11,6 +11,7 @@ mod visitor;
 pub use load::{LoadOptions, LoadReport};
 pub use mode::Mode;
 pub use roles::{Buffer, Parameter};
+pub(crate) use state::named_tensors;
 pub use summary::Summary;
 pub use visitor::Visitor;
 

@@ -7,7 +7,7 @@ use crate::error::{Result, Site, ensure};
 use crate::tensor::Tensor;
 
 /// A shared tensor comes once for each of its keys.
-pub(super) fn named_tensors<M: Module + ?Sized>(module: &M) -> Vec<(String, Tensor)> {
+pub(crate) fn named_tensors<M: Module + ?Sized>(module: &M) -> Vec<(String, Tensor)> {
     parts(module, |key, part| match part {
         Part::Parameter(parameter) => Some((key.to_owned(), Tensor::clone(parameter))),
         Part::Buffer(buffer) => Some((key.to_owned(), Tensor::clone(buffer))),

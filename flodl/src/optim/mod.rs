@@ -4,6 +4,7 @@
 
 mod average;
 mod gradients;
+mod kept;
 mod optimizer;
 mod plateau;
 mod rate;

@@ -1,6 +1,8 @@
 //! What schedules, the loss scaler and training loops need of an optimizer.
 
-use crate::error::{Site, ensure};
+use super::{Rule, Stepper};
+use crate::error::{ErrorKind, Site, ensure};
+use crate::resume::{Ledger, Resumable};
 use crate::{Parameter, Result, Tensor};
 
 /// Something that changes parameters by their gradients.
@@ -42,6 +44,12 @@ pub trait Optimizer {
     #[track_caller]
     fn set_lr(&mut self, lr: f64) -> Result<()> {
         self.set_lrs(&vec![lr; self.lrs().len()])
+    }
+
+    /// What [`Resumable::exchange`] does, for a `Box<dyn Optimizer>`. It fails unless it is implemented.
+    fn exchange_state(&mut self, ledger: &mut Ledger) -> Result<()> {
+        let message = "the optimizer does not implement `exchange_state`";
+        Err(ledger.site().error(ErrorKind::Unsupported, message))
     }
 }
 
@@ -85,6 +93,10 @@ macro_rules! pointers {
             fn zero_grad(&mut self) {
                 O::zero_grad(self);
             }
+
+            fn exchange_state(&mut self, ledger: &mut Ledger) -> Result<()> {
+                O::exchange_state(self, ledger)
+            }
         }
     )*};
 }
@@ -121,4 +133,25 @@ impl<A: Optimizer, B: Optimizer> Optimizer for (A, B) {
         self.0.zero_grad();
         self.1.zero_grad();
     }
+
+    fn exchange_state(&mut self, ledger: &mut Ledger) -> Result<()> {
+        ledger.within(0, |ledger| self.0.exchange_state(ledger))?;
+        ledger.within(1, |ledger| self.1.exchange_state(ledger))
+    }
+}
+
+macro_rules! resumable {
+    ($([$($rule:ident),*] $optimizer:ty;)*) => {$(
+        impl<$($rule: Rule),*> Resumable for $optimizer {
+            fn exchange(&mut self, ledger: &mut Ledger) -> Result<()> {
+                self.exchange_state(ledger)
+            }
+        }
+    )*};
+}
+
+resumable! {
+    [R] Stepper<R>;
+    [A, B] (Stepper<A>, Stepper<B>);
+    [] Box<dyn Optimizer + '_>;
 }

@@ -1,5 +1,7 @@
 //! Noticing that a metric has stopped improving.
 
+use flodl_derive::Resumable;
+
 use crate::setters::setters;
 
 /// The settings of [`Schedule::plateau`](super::Schedule::plateau).
@@ -57,7 +59,7 @@ impl Plateau {
 }
 
 /// The reports so far.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Resumable)]
 pub(super) struct Reports {
     best: Option<f64>,
     without_gain: u64,
@@ -75,7 +77,8 @@ impl Reports {
         if improves {
             self.best = Some(metric);
         }
-        self.without_gain = if improves || self.cooling > 0 { 0 } else { self.without_gain + 1 };
+        self.without_gain =
+            if improves || self.cooling > 0 { 0 } else { self.without_gain.saturating_add(1) };
         self.cooling = self.cooling.saturating_sub(1);
         let stalled = self.without_gain > settings.patience;
         if stalled {

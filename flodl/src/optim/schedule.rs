@@ -3,6 +3,8 @@
 use std::f64::consts::PI;
 use std::fmt;
 
+use flodl_derive::Resumable;
+
 use super::Optimizer;
 use super::plateau::{Plateau, Reports};
 use crate::error::{ErrorKind, Result, Site};
@@ -26,8 +28,9 @@ type Curve = Box<dyn Fn(f64, u64) -> f64>;
 /// }
 /// # Ok::<(), flodl::Error>(())
 /// ```
-#[derive(Debug)]
+#[derive(Debug, Resumable)]
 pub struct Schedule {
+    #[resumable(skip)]
     settings: ScheduleBuilder,
     /// Each group's own rate, less any cuts at plateaus.
     bases: Vec<f64>,
@@ -116,7 +119,7 @@ impl Schedule {
     /// joins the curve, with the rate that it has as its own.
     #[track_caller]
     pub fn step(&mut self, optimizer: &mut (impl Optimizer + ?Sized)) -> Result<()> {
-        self.set(self.steps + 1, optimizer)
+        self.set(self.steps.saturating_add(1), optimizer)
     }
 
     /// Tells a [`plateau`](Self::plateau) schedule of a metric, such as the validation loss. Reports

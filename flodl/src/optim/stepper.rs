@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use super::kept::Kept;
 use super::optimizer::check_lrs;
 use super::rate::Rate;
 use super::rules::has_layout_of;
@@ -9,6 +10,7 @@ use super::{Optimizer, Rule, State, Update};
 use crate::error::{Site, ensure};
 use crate::raw::switch::Switch;
 use crate::raw::{List, aten, observe};
+use crate::resume::Ledger;
 use crate::setters::setters;
 use crate::{DType, Parameter, Result, Tensor, TensorOptions};
 
@@ -29,15 +31,6 @@ struct Group<R> {
     rule: R,
     rate: Rate,
     members: Vec<(Parameter, Option<Kept>)>,
-}
-
-/// What is kept for one parameter, from its first step on.
-#[derive(Debug)]
-struct Kept {
-    steps: Tensor,
-    state: State,
-    /// The parameter's, when these were made for it.
-    form: (TensorOptions, Vec<usize>),
 }
 
 impl<R: Rule + Default> Stepper<R> {
@@ -117,6 +110,25 @@ impl<R: Rule> Optimizer for Stepper<R> {
         }
         Ok(())
     }
+
+    fn exchange_state(&mut self, ledger: &mut Ledger) -> Result<()> {
+        let mut lrs = self.lrs();
+        ledger.field("lr", &mut lrs)?;
+        if ledger.is_restoring() {
+            match check_lrs(&lrs, self.groups.len(), ledger.site()) {
+                Ok(()) => self.set_lrs(&lrs)?,
+                Err(error) => ledger.fault(format_args!("has other rates: {}", error.message())),
+            }
+        }
+        for Group { rule, members, .. } in &mut self.groups {
+            for (parameter, kept) in members {
+                let Some(name) = ledger.name_of(parameter)? else { continue };
+                let key = format_args!("state.{name}");
+                ledger.within(key, |ledger| Kept::exchange(kept, parameter, rule, ledger))?;
+            }
+        }
+        Ok(())
+    }
 }
 
 /// The parameters of one [`Update`], with what belongs to them.
@@ -189,31 +201,6 @@ fn laid_out_as(parameter: &Tensor, tensor: &Tensor) -> Result<Tensor> {
     let copy = parameter.zeros_like()?;
     copy.copy_(tensor)?;
     Ok(copy)
-}
-
-impl Kept {
-    /// Made or moved if need be.
-    #[track_caller]
-    fn fitted<'a>(
-        slot: &'a mut Option<Self>,
-        parameter: &Tensor,
-        rule: &impl Rule,
-    ) -> Result<&'a Self> {
-        let form = (parameter.options(), parameter.strides());
-        if slot.as_ref().is_none_or(|kept| kept.form != form) {
-            // A first state has the dtypes, the device and the layouts that suit the parameter now.
-            let state = rule.first_state(parameter)?;
-            let steps = Tensor::zeros(&[], form.0.dtype(DType::F32))?;
-            if let Some(old) = slot {
-                steps.copy_(&old.steps)?;
-                for ((_, new), (_, old)) in state.iter().zip(&old.state) {
-                    new.copy_(old)?;
-                }
-            }
-            *slot = Some(Self { steps, state, form });
-        }
-        Ok(slot.as_ref().expect("it was just filled"))
-    }
 }
 
 /// The settings of a new [`Stepper`], or of another group of one.

@@ -169,6 +169,18 @@ impl Handle {
         Ok(())
     }
 
+    /// Lends the bytes of a contiguous tensor on the CPU. `take` must not write to any tensor.
+    pub fn with_bytes<R>(&self, site: Site, take: impl FnOnce(&[u8]) -> R) -> Result<R> {
+        let plain: Self = aten!(site => "resolve_conj", self)?;
+        let plain: Self = aten!(site => "resolve_neg", plain)?;
+        let Facts { dtype, device, numel, address, is_contiguous, .. } = plain.facts();
+        let size = dtype.filter(|_| is_contiguous && !device.is_cuda()).map_or(0, DType::size);
+        ensure!(size > 0, site, InvalidArgument, "{} has no plain bytes", self.summary());
+        let start = std::ptr::with_exposed_provenance(address + plain.layout().offset * size);
+        // SAFETY: those bytes are in the storage, which only this thread can write.
+        Ok(take(unsafe { slice(start, numel * size) }))
+    }
+
     /// How many distinct tensors use this one's storage, itself included.
     pub fn storage_holders(&self) -> usize {
         WeakStorage::of(self).map_or(1, |storage| storage.holders())

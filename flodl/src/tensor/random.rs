@@ -28,7 +28,7 @@ pub fn manual_seed(seed: u64) -> Result<()> {
 /// # Ok::<(), flodl::Error>(())
 /// ```
 pub struct Generator {
-    handle: GeneratorHandle,
+    pub(crate) handle: GeneratorHandle,
     device: Device,
 }
 

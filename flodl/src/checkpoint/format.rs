@@ -1,0 +1,49 @@
+//! The file: safetensors, with a version and a checksum among its notes.
+
+use std::path::Path;
+
+use crate::error::{Result, Site, ensure};
+use crate::io::{self, Draft, Notes};
+use crate::resume::Entries;
+
+const VERSION_NOTE: &str = "flodl.checkpoint";
+const CHECKSUM_NOTE: &str = "flodl.crc32";
+const VERSION: &str = "1";
+
+pub(super) fn draft(path: &Path, entries: &Entries, site: Site) -> Result<Draft> {
+    let notes = [(VERSION_NOTE, VERSION.to_owned()), (CHECKSUM_NOTE, checksum(entries, site)?)];
+    let notes = Notes::from(notes.map(|(name, text)| (name.to_owned(), text)));
+    io::draft_safetensors(path, &Vec::from_iter(entries.clone()), notes, site)
+}
+
+pub(super) fn read(path: &Path, site: Site) -> Result<Entries> {
+    let ((tensors, notes), file) = (io::read_with_notes(path, site)?, path.display());
+    let version = notes.get(VERSION_NOTE).map_or("", String::as_str);
+    ensure!(
+        !version.is_empty(),
+        site,
+        Format,
+        "{file} has tensors but is no checkpoint; `io::read` gives them"
+    );
+    ensure!(
+        version == VERSION,
+        site,
+        Format,
+        "{file} is a checkpoint of version {version:.20}, and this flodl knows only {VERSION}"
+    );
+    let entries = Entries::from_iter(tensors);
+    let is_whole = notes.get(CHECKSUM_NOTE) == Some(&checksum(&entries, site)?);
+    ensure!(is_whole, site, Format, "{file} is damaged: its checksum does not match");
+    Ok(entries)
+}
+
+/// It covers the keys, dtypes and shapes too, so damage to the header shows.
+fn checksum(entries: &Entries, site: Site) -> Result<String> {
+    let mut sum = flate2::Crc::new();
+    for (key, tensor) in entries {
+        let sizes = String::from_iter(tensor.shape().iter().map(|size| format!(" {size}")));
+        sum.update(format!("{key}\n{}{sizes}\n", tensor.dtype()).as_bytes());
+        io::with_bytes(tensor, site, |bytes| sum.update(bytes))?;
+    }
+    Ok(format!("{:08x}", sum.sum()))
+}

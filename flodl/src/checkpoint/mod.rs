@@ -1,0 +1,65 @@
+//! Saving a training run, and resuming it exactly.
+//!
+#![doc = include_str!("../../docs/checkpoints.md")]
+
+mod format;
+mod saver;
+
+pub use flodl_derive::Resumable;
+pub use saver::Saver;
+
+pub use crate::resume::{Ledger, Resumable};
+
+use std::fmt;
+use std::path::Path;
+
+use crate::error::{Result, Site};
+use crate::resume::{self, Entries};
+
+/// A copy of a run's state and of the default generators, in the host's memory.
+///
+/// A [`Saver`] is the usual way to a file. This is for going back without one, and for taking one part
+/// out of a file.
+#[derive(Clone)]
+pub struct Checkpoint(Entries);
+
+impl Checkpoint {
+    /// Copies the state as it is now, which waits for the GPU. Nothing in it is changed.
+    #[track_caller]
+    pub fn of(state: &mut (impl Resumable + ?Sized)) -> Result<Self> {
+        resume::snapshot(state, Site::here("Checkpoint::of")).map(Self)
+    }
+
+    /// Reads a file, and verifies its checksum.
+    #[track_caller]
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        format::read(path.as_ref(), Site::here("Checkpoint::read")).map(Self)
+    }
+
+    /// Writes a file, which is replaced only once the new one is whole and on the disk.
+    #[track_caller]
+    pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
+        format::draft(path.as_ref(), &self.0, Site::here("Checkpoint::write"))?.publish()
+    }
+
+    /// Sets the state and the default generators.
+    ///
+    /// If a key is missing, unexpected or of another shape, all stays as it was and the error lists
+    /// them.
+    #[track_caller]
+    pub fn restore(&self, state: &mut (impl Resumable + ?Sized)) -> Result<()> {
+        resume::restore(self.0.clone(), None, state, Site::here("Checkpoint::restore"))
+    }
+
+    /// Like [`restore`](Self::restore), for what was saved as the field `name` and nothing else.
+    #[track_caller]
+    pub fn restore_field(&self, name: &str, state: &mut (impl Resumable + ?Sized)) -> Result<()> {
+        resume::restore(self.0.clone(), Some(name), state, Site::here("Checkpoint::restore_field"))
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Checkpoint").field(&self.0.keys()).finish()
+    }
+}

@@ -1,0 +1,62 @@
+//! What an optimizer keeps for one parameter, from its first step on.
+
+use super::{Rule, State};
+use crate::raw::observe;
+use crate::resume::Ledger;
+use crate::{DType, Result, Tensor, TensorOptions};
+
+#[derive(Debug)]
+pub(super) struct Kept {
+    pub steps: Tensor,
+    pub state: State,
+    /// The parameter's, when these were made for it.
+    form: (TensorOptions, Vec<usize>),
+}
+
+impl Kept {
+    /// Made or moved if need be.
+    #[track_caller]
+    pub fn fitted<'a>(
+        slot: &'a mut Option<Self>,
+        parameter: &Tensor,
+        rule: &impl Rule,
+    ) -> Result<&'a Self> {
+        let form = (parameter.options(), parameter.strides());
+        if slot.as_ref().is_none_or(|kept| kept.form != form) {
+            // A first state has the dtypes, the device and the layouts that suit the parameter now.
+            let state = rule.first_state(parameter)?;
+            let steps = Tensor::zeros(&[], form.0.dtype(DType::F32))?;
+            if let Some(old) = slot {
+                steps.copy_(&old.steps)?;
+                for ((_, new), (_, old)) in state.iter().zip(&old.state) {
+                    new.copy_(old)?;
+                }
+            }
+            *slot = Some(Self { steps, state, form });
+        }
+        Ok(slot.as_ref().expect("it was just filled"))
+    }
+
+    /// State that exists is restored in place, where a captured step finds it.
+    pub fn exchange(
+        slot: &mut Option<Self>,
+        parameter: &Tensor,
+        rule: &impl Rule,
+        ledger: &mut Ledger,
+    ) -> Result<()> {
+        if ledger.is_restoring() {
+            if ledger.has("step") != slot.is_some() {
+                *slot = None;
+                observe::note_new_state();
+            }
+            if ledger.has("step") {
+                Self::fitted(slot, parameter, rule)?;
+            }
+        }
+        let Some(Self { steps, state, .. }) = slot else { return Ok(()) };
+        ledger.within("step", |ledger| ledger.in_place(steps))?;
+        state
+            .iter()
+            .try_for_each(|(name, kept)| ledger.within(name, |ledger| ledger.in_place(kept)))
+    }
+}

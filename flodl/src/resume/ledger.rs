@@ -1,0 +1,224 @@
+//! The one walk over a run's state, in either direction.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt::{self, Write};
+
+use super::{Resumable, random};
+use crate::error::{ErrorKind, Site, ensure};
+use crate::raw::aten;
+use crate::raw::switch::Switch;
+use crate::{Device, Result, Tensor};
+
+/// Tensors on the CPU, by their keys.
+pub(crate) type Entries = BTreeMap<String, Tensor>;
+
+/// How many of a checkpoint's faults an error lists.
+const MOST_FAULTS: usize = 50;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Pass {
+    /// It comes first, so that an optimizer may stand before its model.
+    Naming,
+    Saving,
+    Restoring,
+}
+
+/// Carries values to or from a checkpoint. Only an implementation of [`Resumable`] meets it.
+pub struct Ledger {
+    pass: Pass,
+    site: Site,
+    key: String,
+    /// Those saved so far, or those not yet restored.
+    entries: Entries,
+    faults: Vec<String>,
+    /// The key of each model's tensor, by its identity.
+    names: HashMap<usize, String>,
+    /// Those that hold any of the state, as they were met.
+    gpus: Vec<Device>,
+    /// What cannot be undone waits until all else is restored.
+    commits: Vec<Box<dyn FnOnce()>>,
+}
+
+impl Ledger {
+    /// Saves or restores `value` under `name`, a field's name or an index.
+    pub fn field<T: Resumable + ?Sized>(
+        &mut self,
+        name: impl fmt::Display,
+        value: &mut T,
+    ) -> Result<()> {
+        self.within(name, |ledger| value.exchange(ledger))
+    }
+
+    /// Whether [`field`](Self::field) sets values.
+    pub fn is_restoring(&self) -> bool {
+        self.pass == Pass::Restoring
+    }
+
+    pub(crate) fn within<R>(
+        &mut self,
+        name: impl fmt::Display,
+        body: impl FnOnce(&mut Self) -> R,
+    ) -> R {
+        let (parent, name) = (self.key.len(), name.to_string());
+        let dot = if parent == 0 || name.is_empty() { "" } else { "." };
+        let _ = write!(self.key, "{dot}{name}");
+        let result = body(self);
+        self.key.truncate(parent);
+        result
+    }
+
+    pub(crate) fn site(&self) -> Site {
+        self.site
+    }
+
+    /// Whether the checkpoint that is being restored has this field.
+    pub(crate) fn has(&mut self, name: &str) -> bool {
+        self.within(name, |ledger| ledger.entries.contains_key(&ledger.key))
+    }
+
+    /// Stores what `make` gives when saving, and returns what was stored when restoring.
+    pub(super) fn swap(&mut self, make: impl FnOnce() -> Result<Tensor>) -> Result<Option<Tensor>> {
+        match self.pass {
+            Pass::Naming => {}
+            Pass::Saving => {
+                let (value, key) = (make()?, self.key.clone());
+                let copy = Tensor::zeros(&value.shape(), value.dtype().into())?;
+                copy.copy_(&value)?;
+                let is_new = self.entries.insert(key, copy).is_none();
+                ensure!(is_new, self.site, InvalidArgument, "two things have the key {}", self.key);
+            }
+            Pass::Restoring => match self.entries.remove(&self.key) {
+                None => self.fault("is missing"),
+                stored => return Ok(stored),
+            },
+        }
+        Ok(None)
+    }
+
+    /// Saves a tensor, or writes the stored values into it.
+    pub(crate) fn in_place(&mut self, tensor: &Tensor) -> Result<()> {
+        self.meet(tensor.device());
+        let Some(stored) = self.swap(|| Ok(tensor.clone()))? else { return Ok(()) };
+        let (from, to) = (stored.dtype(), tensor.dtype());
+        let converts = from == to || (from.is_floating_point() && to.is_floating_point());
+        if converts && stored.shape() == tensor.shape() {
+            return aten!(self.site => "copy_", tensor, stored);
+        }
+        self.fault(format_args!(
+            "is {from}{:?}, and {to}{:?} here",
+            stored.shape(),
+            tensor.shape()
+        ));
+        Ok(())
+    }
+
+    /// Removes the entries under the present key, and gives them without it.
+    pub(super) fn take_all(&mut self) -> Vec<(String, Tensor)> {
+        let prefix = if self.key.is_empty() { String::new() } else { format!("{}.", self.key) };
+        let keys =
+            Vec::from_iter(self.entries.keys().filter(|key| key.starts_with(&prefix)).cloned());
+        let entries = keys.iter().filter_map(|key| self.entries.remove_entry(key));
+        entries.map(|(key, tensor)| (key[prefix.len()..].to_owned(), tensor)).collect()
+    }
+
+    /// Says what is wrong with the present key. The walk goes on, so that one error has them all.
+    pub(crate) fn fault(&mut self, fault: impl fmt::Display) {
+        self.faults.push(format!("{} {fault}", self.key));
+    }
+
+    pub(crate) fn on_success(&mut self, commit: impl FnOnce() + 'static) {
+        self.commits.push(Box::new(commit));
+    }
+
+    pub(super) fn meet(&mut self, device: Device) {
+        if device.is_cuda() && !self.gpus.contains(&device) {
+            self.gpus.push(device);
+        }
+    }
+
+    pub(super) fn give_name_to(&mut self, tensor: &Tensor) {
+        self.names.entry(tensor.0.id()).or_insert_with(|| self.key.clone());
+    }
+
+    /// The key of a parameter in its model, or none while the models are still being named.
+    pub(crate) fn name_of(&self, parameter: &Tensor) -> Result<Option<String>> {
+        let name = self.names.get(&parameter.0.id()).filter(|_| self.pass != Pass::Naming);
+        ensure!(
+            name.is_some() || self.pass == Pass::Naming,
+            self.site,
+            InvalidArgument,
+            "{} trains a parameter, {}, that no model beside it has",
+            self.key,
+            parameter.0.summary()
+        );
+        Ok(name.cloned())
+    }
+
+    /// The whole of a run has the default generators too; a `field` of it has not.
+    fn walk(
+        pass: Pass,
+        entries: Entries,
+        (field, state): (Option<&str>, &mut (impl Resumable + ?Sized)),
+        site: Site,
+    ) -> Result<Self> {
+        let _modes = [Switch::Inference.hold(false), Switch::Grad.hold(false)];
+        let mut ledger = Self {
+            pass: Pass::Naming,
+            site,
+            key: field.unwrap_or_default().to_owned(),
+            entries,
+            faults: Vec::new(),
+            names: HashMap::new(),
+            gpus: Vec::new(),
+            commits: Vec::new(),
+        };
+        state.exchange(&mut ledger)?;
+        ledger.pass = pass;
+        if field.is_none() {
+            random::default_generators(&ledger.gpus.clone(), &mut ledger)?;
+        }
+        state.exchange(&mut ledger)?;
+        Ok(ledger)
+    }
+}
+
+impl fmt::Debug for Ledger {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { pass, key, .. } = self;
+        f.debug_struct("Ledger").field("pass", pass).field("key", key).finish_non_exhaustive()
+    }
+}
+
+pub(crate) fn snapshot(state: &mut (impl Resumable + ?Sized), site: Site) -> Result<Entries> {
+    Ok(Ledger::walk(Pass::Saving, Entries::new(), (None, state), site)?.entries)
+}
+
+/// All of `entries`, or those of one field, must fit. If they do not, `state` is put back as it was.
+pub(crate) fn restore(
+    mut entries: Entries,
+    field: Option<&str>,
+    state: &mut (impl Resumable + ?Sized),
+    site: Site,
+) -> Result<()> {
+    if let Some(field) = field {
+        let is_under = |rest: &str| rest.is_empty() || rest.starts_with('.');
+        entries.retain(|key, _| key.strip_prefix(field).is_some_and(is_under));
+    }
+    let before = Ledger::walk(Pass::Saving, Entries::new(), (field, state), site)?.entries;
+    let outcome = Ledger::walk(Pass::Restoring, entries, (field, state), site).and_then(|ledger| {
+        let Ledger { entries, mut faults, commits, .. } = ledger;
+        faults.extend(entries.keys().map(|key| format!("{key} is unexpected")));
+        if faults.is_empty() {
+            commits.into_iter().for_each(|commit| commit());
+            return Ok(());
+        }
+        let more = faults.drain(MOST_FAULTS.min(faults.len())..).len();
+        faults.extend((more > 0).then(|| format!("and {more} more")));
+        let message = format!("the checkpoint does not fit: {}", faults.join("; "));
+        Err(site.error(ErrorKind::Shape, message))
+    });
+    if outcome.is_err() {
+        Ledger::walk(Pass::Restoring, before, (field, state), site)?;
+    }
+    outcome
+}

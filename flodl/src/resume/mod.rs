@@ -1,0 +1,64 @@
+//! How the parts of a training run give their state to a checkpoint, and take it back.
+
+mod ledger;
+mod random;
+mod values;
+
+pub use ledger::Ledger;
+pub(crate) use ledger::{Entries, restore, snapshot};
+
+use crate::module::named_tensors;
+use crate::{Module, Result};
+
+/// Something that a [checkpoint](crate::checkpoint) can hold.
+///
+/// Derive it for a struct. Every field must be resumable or be marked `#[resumable(skip)]`, so none
+/// is forgotten. `#[resumable(rename = "name")]` sets a field's name in keys.
+///
+/// Written by hand, one method serves both saving and restoring:
+///
+/// ```
+/// use flodl::checkpoint::{Checkpoint, Ledger, Resumable};
+///
+/// struct Spent(std::time::Duration);
+///
+/// impl Resumable for Spent {
+///     fn exchange(&mut self, ledger: &mut Ledger) -> flodl::Result<()> {
+///         let mut seconds = self.0.as_secs();
+///         ledger.field("seconds", &mut seconds)?;
+///         if ledger.is_restoring() {
+///             self.0 = std::time::Duration::from_secs(seconds);
+///         }
+///         Ok(())
+///     }
+/// }
+///
+/// let mut spent = Spent(Default::default());
+/// Checkpoint::of(&mut Spent(std::time::Duration::from_secs(7)))?.restore(&mut spent)?;
+/// assert_eq!(spent.0.as_secs(), 7);
+/// # Ok::<(), flodl::Error>(())
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "a checkpoint cannot hold `{Self}`",
+    note = "derive `Resumable` for it, or mark the field `#[resumable(skip)]`"
+)]
+pub trait Resumable {
+    /// Shows each field to the ledger, which reads it when saving and sets it when restoring. It may
+    /// be called several times for one checkpoint.
+    fn exchange(&mut self, ledger: &mut Ledger) -> Result<()>;
+}
+
+/// The parameters and buffers, which keep their identity, dtype and device. A tied one is stored
+/// under its first key.
+impl<M: Module + ?Sized> Resumable for M {
+    fn exchange(&mut self, ledger: &mut Ledger) -> Result<()> {
+        let mut seen = std::collections::HashSet::new();
+        let mut own = named_tensors(self).into_iter().filter(|(_, own)| seen.insert(own.0.id()));
+        own.try_for_each(|(key, tensor)| {
+            ledger.within(key, |ledger| {
+                ledger.give_name_to(&tensor);
+                ledger.in_place(&tensor)
+            })
+        })
+    }
+}

@@ -1,0 +1,192 @@
+//! A checkpoint's file, under kills, full disks, damage and the passing of time.
+
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use flodl::checkpoint::{Checkpoint, Resumable, Saver};
+use flodl::prelude::*;
+use flodl::{ErrorKind, io};
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{RngExt, SeedableRng};
+use serial_test::serial;
+
+use crate::checkpoints::Run;
+use crate::{assert_fails, child};
+
+/// Each element is the count.
+#[derive(Resumable)]
+struct Counted {
+    count: i64,
+    bulk: Tensor,
+}
+
+impl Counted {
+    fn new(count: i64, size: usize) -> Result<Self> {
+        Ok(Self { count, bulk: Tensor::full(&[size], count, DType::I64.into())? })
+    }
+
+    fn count_in(path: &Path) -> Result<i64> {
+        let mut found = Self::new(0, 0)?;
+        Checkpoint::read(path)?.restore(&mut found)?;
+        assert!(found.bulk.eq(found.count)?.all(..)?.item::<bool>()?);
+        Ok(found.count)
+    }
+}
+
+fn names_in(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name());
+    let mut names = Vec::from_iter(entries.map(|name| name.into_string().unwrap()));
+    names.sort();
+    names
+}
+
+#[test]
+#[serial]
+fn the_last_few_are_kept_each_as_it_was_when_saved() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (path, mut state) = (folder.path().join("new/run"), Counted::new(0, 100_000)?);
+    let mut saver = Saver::new(&path).keep(3);
+    assert!(!saver.resume(&mut state)?);
+    for _ in 0..5 {
+        saver.save_in_background(&mut state)?;
+        state.bulk.add_(1)?;
+        state.count += 1;
+    }
+    drop(saver);
+    assert_eq!(names_in(path.parent().unwrap()), ["run", "run.1", "run.2"]);
+    let counts = ["", "1", "2"].map(|age| Counted::count_in(&path.with_extension(age)).unwrap());
+    assert_eq!(counts, [4, 3, 2]);
+
+    fs::write(&path, "")?;
+    assert_fails(Saver::new(&path).resume(&mut state), ErrorKind::Format, &["empty", "run.1"]);
+    assert_fails(Saver::new(folder.path()).save(&mut state), ErrorKind::Io, &["folder"]);
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn after_a_kill_at_any_moment_the_last_finished_save_or_the_next_loads() -> Result<()> {
+    if child::is_child() {
+        let mut saver = Saver::new(env::var("CHECKPOINT").unwrap()).keep(3);
+        let mut state = Counted::new(0, 0)?;
+        saver.resume(&mut state)?;
+        for count in state.count + 1.. {
+            saver.save(&mut Counted::new(count, 100_000)?)?;
+            println!("\nsaved {count}");
+        }
+    }
+    let kills = env::var("FLODL_TEST_KILLS").map_or(8, |kills| kills.parse().unwrap());
+    let (folder, mut rng) = (tempfile::tempdir()?, Xoshiro256PlusPlus::seed_from_u64(0));
+    let (path, mut amid_writing) = (folder.path().join("run"), 0);
+    for _ in 0..kills {
+        let mut command = child::again();
+        let mut saver =
+            command.arg("--nocapture").env("CHECKPOINT", &path).stdout(Stdio::piped()).spawn()?;
+        let lines = BufReader::new(saver.stdout.take().unwrap()).lines();
+        let mut counts =
+            lines.filter_map(|line| line.ok()?.strip_prefix("saved ")?.parse::<i64>().ok());
+        let first = counts.next().unwrap();
+        thread::sleep(Duration::from_micros(rng.random_range(0..30_000)));
+        saver.kill()?;
+        saver.wait()?;
+        let (finished, found) = (counts.last().unwrap_or(first), Counted::count_in(&path)?);
+        assert!(found == finished || found == finished + 1, "{found} after {finished}");
+        let (drafts, kept): (Vec<_>, _) =
+            names_in(folder.path()).into_iter().partition(|name| name.starts_with('.'));
+        for name in kept {
+            assert!(Counted::count_in(&folder.path().join(name))? <= found);
+        }
+        let has_bytes = |name: &&String| fs::metadata(folder.path().join(name)).unwrap().len() > 0;
+        let left = drafts.iter().filter(has_bytes).count();
+        assert!(left <= 1, "{drafts:?}");
+        amid_writing += left;
+    }
+    println!("{amid_writing} of {kills} kills left a draft");
+    Ok(())
+}
+
+/// A limit on the size of files stands for the disk, unless `FLODL_TEST_SMALL_DISK` names a folder
+/// on one of less than 8 MB.
+#[test]
+#[serial]
+fn a_full_disk_is_an_error_that_leaves_the_last_checkpoints() -> Result<()> {
+    if child::ran_alone() {
+        return Ok(());
+    }
+    let folder = match env::var_os("FLODL_TEST_SMALL_DISK") {
+        Some(disk) => tempfile::tempdir_in(disk)?,
+        None => {
+            // The shim is loaded from a file.
+            Counted::new(0, 0)?;
+            let limit = libc::rlimit { rlim_cur: 1 << 20, rlim_max: 1 << 20 };
+            // SAFETY: these change only settings of this child.
+            unsafe {
+                libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+                libc::setrlimit(libc::RLIMIT_FSIZE, &limit);
+            }
+            tempfile::tempdir()?
+        }
+    };
+    let (path, mut large) = (folder.path().join("run"), Counted::new(3, 1 << 20)?);
+    let mut saver = Saver::new(&path).keep(2);
+    (1..3).try_for_each(|count| saver.save(&mut Counted::new(count, 10)?))?;
+    assert_fails(saver.save(&mut large), ErrorKind::Io, &["cannot write", "run"]);
+    saver.save_in_background(&mut large)?;
+    assert_fails(saver.save(&mut Counted::new(4, 10)?), ErrorKind::Io, &["cannot write"]);
+    assert_eq!(names_in(folder.path()), ["run", "run.1"]);
+    assert_eq!((Counted::count_in(&path)?, Counted::count_in(&path.with_extension("1"))?), (2, 1));
+    saver.save(&mut Counted::new(5, 10)?)?;
+    assert_eq!(Counted::count_in(&path)?, 5);
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn a_change_to_any_byte_is_refused_or_harmless() -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    Checkpoint::of(&mut Counted::new(7, 3)?)?.write(&file)?;
+    let (whole, mut harmless) = (fs::read(&file)?, 0);
+    for at in 0..whole.len() {
+        let mut bytes = whole.clone();
+        bytes[at] ^= 1 << (at % 8);
+        fs::write(&file, bytes)?;
+        match Checkpoint::read(&file) {
+            Err(error) => assert_eq!(error.kind(), ErrorKind::Format, "{error}"),
+            Ok(read) => {
+                read.write(&file)?;
+                assert!(fs::read(&file)? == whole, "byte {at}");
+                harmless += 1;
+            }
+        }
+    }
+    // They are in the note `"format":"pt"`, which is for other readers.
+    assert!(harmless <= 8, "{harmless}");
+
+    let note = br#"checkpoint":"1"#;
+    let mut newer = whole.clone();
+    newer[whole.windows(note.len()).position(|text| text == note).unwrap() + note.len() - 1] = b'2';
+    fs::write(&file, newer)?;
+    assert_fails(Checkpoint::read(&file), ErrorKind::Format, &["version 2"]);
+    io::write_safetensors(&file, &[])?;
+    assert_fails(Checkpoint::read(&file), ErrorKind::Format, &["no checkpoint"]);
+    Ok(())
+}
+
+/// The file must never be made again. It is `Run::new(1, Device::Cpu)` after 13 steps.
+#[test]
+#[serial]
+fn a_file_of_version_1_resumes() -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    fs::write(&file, include_bytes!("files/checkpoint-1.safetensors"))?;
+    let mut run = Run::new(2, Device::Cpu)?;
+    assert!(Saver::new(file.path()).resume(&mut run)?);
+    run.train(|_, _| Ok(true))?;
+    // Those of the uninterrupted run.
+    let expected = [1.7511, 0.91602, 0.76187];
+    let is_close = run.epoch_losses.iter().zip(expected).filter(|(a, b)| (*a - b).abs() < 1e-3);
+    assert_eq!(is_close.count(), 3, "{:?}", run.epoch_losses);
+    Ok(())
+}
