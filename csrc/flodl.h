@@ -361,6 +361,25 @@ flodl_error* flodl_cuda_pinned_new(size_t size, void** out);
 void flodl_cuda_pinned_free(void* memory);  // waits for the GPU
 flodl_error* flodl_cuda_is_pinned(const void* memory, bool* out);
 
+// ---- cuda/kernel.cpp, which also defines the operator `flodl::launch`.
+
+typedef struct flodl_kernel {
+  int64_t handle;  // for the operator
+  size_t most_threads;
+  size_t most_shared_bytes;
+} flodl_kernel;
+
+// What a word of a launch stands for. It is followed by a number's bits.
+enum {
+  FLODL_ARGUMENT_NUMBER = 0,
+  FLODL_ARGUMENT_READ = 1,     // the next tensor that is read
+  FLODL_ARGUMENT_WRITTEN = 2,  // the next that may be written
+};
+
+// It is never unloaded, since a graph may hold it. `cubin` must live as long.
+flodl_error* flodl_cuda_kernel_load(int32_t device, const void* cubin, const char* symbol,
+                                    flodl_kernel* out);
+
 // ---- cuda/graph.cpp: capture and replay use the current stream.
 
 flodl_error* flodl_cuda_graph_begin(flodl_generator* const* generators, size_t count,

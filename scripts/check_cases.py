@@ -15,7 +15,7 @@ CASE_FILES = ("ops.rs", "objects.rs")
 NOT_OPERATIONS = {
     *("shape", "dims", "size", "ndim", "numel", "strides", "is_contiguous", "dtype", "device"),
     *("options", "data_ptr", "from_slice", "copy_from_slice", "copy_to_slice", "to_vec", "item"),
-    *("download", "requires_grad", "set_requires_grad", "with_grad", "is_leaf", "grad"),
+    *("empty", "download", "requires_grad", "set_requires_grad", "with_grad", "is_leaf", "grad"),
     *("set_grad", "clear_grad", "backward", "backward_with", "retain_grad", "register_hook"),
 }
 

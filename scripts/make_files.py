@@ -7,7 +7,7 @@ With `--check FOLDER`, it reads back what the test that calls it wrote there.
 import argparse
 import json
 import os
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +62,14 @@ def write() -> None:
     torch.save(run, FOLDER / "run-protocol-5.pt", pickle_protocol=5)
     torch.save(run, FOLDER / "run-old.pt", _use_new_zipfile_serialization=False)
     torch.save(torch.nn.Linear(1, 1), FOLDER / "whole-model.pt")
+    marked = [torch.ones(1), torch.nn.Parameter(torch.ones(1))]
+    for tensor in marked:
+        tensor.is_marked = True
+    counts = [Counter([30, 30]), defaultdict(list, a=[]), 2**64 - 1]
+    torch.save({"marked": marked, "counts": counts}, FOLDER / "notes.pt")
+    marked[1].hidden = torch.ones(1)
+    torch.save(marked, FOLDER / "hidden.pt")
+    torch.save([torch.ones(1).expand(2**33)], FOLDER / "expanded.pt")
     torch.save({"weight": torch.ones(1), "extra": Hostile()}, FOLDER / "hostile.pt")
 
 

@@ -1,6 +1,8 @@
 //! Finds or installs libtorch, and compiles the shim against it.
 
 mod cache;
+#[path = "../src/cache_folder.rs"]
+mod cache_folder;
 mod choose;
 #[path = "../src/libtorch.rs"]
 mod libtorch;
@@ -64,10 +66,7 @@ fn default_libtorch(cuda: bool) -> Result<Libtorch> {
 }
 
 fn cache() -> Result<Cache> {
-    let folder = setting("FLODL_CACHE_DIR")
-        .or_else(|| Some(setting("XDG_CACHE_HOME")?.join("flodl")))
-        .or_else(|| Some(env::home_dir()?.join(".cache/flodl")))
-        .filter(|folder| folder.is_absolute())
+    let folder = cache_folder::cache_folder()
         .ok_or("there is nowhere to install libtorch: set FLODL_CACHE_DIR to an absolute path")?;
     Ok(Cache { folder, pips: pip::usual_commands(), announce })
 }

@@ -127,6 +127,13 @@ function_table! {
         fn pinned_free(memory: *mut c_void);
         fn is_pinned(memory: *const c_void, out: *mut bool) -> Status;
 
+        fn kernel_load(
+            device: i32,
+            cubin: *const c_void,
+            symbol: *const c_char,
+            out: *mut flodl_kernel
+        ) -> Status;
+
         fn graph_begin(
             generators: *const *mut flodl_generator,
             count: usize,

@@ -8,13 +8,17 @@
 
 #[macro_use]
 mod declare;
+mod cache_folder;
 mod functions;
 mod libtorch;
 mod load;
+mod nvrtc;
 mod platform;
 mod types;
 
+pub use cache_folder::cache_folder;
 pub use functions::{Core, Cuda};
 pub use load::{Library, LoadError, library};
+pub use nvrtc::{Nvrtc, Unit};
 pub use platform::{at_exit, has_nvidia_driver, peak_resident_memory, sleep_precisely};
 pub use types::*;

@@ -12,6 +12,9 @@ use crate::{Core, Cuda};
 // Defines BUILT_FOR, BUILT_WITH, CORE_SHIM and CUDA_SHIM.
 include!(concat!(env!("OUT_DIR"), "/built.rs"));
 
+/// Where pip puts NVIDIA's libraries and headers, from libtorch's folder.
+pub(crate) const NVIDIA_WHEELS: &str = "../nvidia/cu13";
+
 /// libtorch and the shim, loaded.
 #[derive(Debug)]
 pub struct Library {
@@ -112,7 +115,7 @@ fn load_cuda(libtorch: &Libtorch) -> Result<Cuda, String> {
 
 /// NVRTC asks for this library by name alone, and finds it in a wheel only if it is loaded.
 fn nvrtc_builtins(libtorch: &Libtorch) -> Option<PathBuf> {
-    fs::read_dir(libtorch.root.join("../nvidia/cu13/lib"))
+    fs::read_dir(libtorch.root.join(NVIDIA_WHEELS).join("lib"))
         .ok()?
         .flatten()
         .find(|entry| entry.file_name().to_string_lossy().starts_with("libnvrtc-builtins.so."))

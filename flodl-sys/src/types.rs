@@ -49,6 +49,10 @@ header_types! {
         FLODL_ACTIVITY_KERNEL = 5,
         FLODL_ACTIVITY_RUNTIME_CALL = 7,
         FLODL_ACTIVITY_DRIVER_CALL = 8,
+
+        FLODL_ARGUMENT_NUMBER = 0,
+        FLODL_ARGUMENT_READ = 1,
+        FLODL_ARGUMENT_WRITTEN = 2,
     }
 
     opaque {
@@ -140,6 +144,12 @@ header_types! {
         total_memory: usize,
         l2_cache: usize,
         shared_memory_per_block: usize,
+    }
+
+    struct flodl_kernel {
+        handle: i64,
+        most_threads: usize,
+        most_shared_bytes: usize,
     }
 
     struct flodl_memory {

@@ -37,6 +37,8 @@ pub enum ErrorKind {
     LibtorchUnavailable,
     /// libtorch does not implement this.
     Unsupported,
+    /// A kernel's source does not compile. The message has the compiler's log.
+    Compile,
     /// A compiled step no longer does what its replays did.
     StepChanged,
     /// The stream race check found two streams at the same memory, with no order between them.

@@ -62,6 +62,8 @@ fn the_last_few_are_kept_each_as_it_was_when_saved() -> Result<()> {
 
     fs::write(&path, "")?;
     assert_fails(Saver::new(&path).resume(&mut state), ErrorKind::Format, &["empty", "run.1"]);
+    fs::remove_file(&path)?;
+    assert_fails(Saver::new(&path).resume(&mut state), ErrorKind::Io, &["run.1; rename"]);
     assert_fails(Saver::new(folder.path()).save(&mut state), ErrorKind::Io, &["folder"]);
     Ok(())
 }

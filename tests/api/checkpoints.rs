@@ -7,14 +7,14 @@ use flodl::checkpoint::{Checkpoint, Resumable, Saver};
 use flodl::data::images::random_flip;
 use flodl::data::{Dataset, Loader, TensorLoader};
 use flodl::metrics::Mean;
-use flodl::nn::Linear;
+use flodl::nn::{Conv2d, Linear};
 use flodl::optim::*;
 use flodl::prelude::*;
 use flodl::testing::{assert_close_within, cuda_test, test_device, test_opts};
-use flodl::{ErrorKind, Generator, MemoryFormat, backend, io};
+use flodl::{ErrorKind, Generator, MemoryFormat, io};
 use serial_test::serial;
 
-use crate::trainee::Net;
+use crate::trainee::{Deterministic, Net};
 use crate::{assert_fails, child};
 
 const EPOCHS: u64 = 3;
@@ -106,7 +106,7 @@ pub fn bytes_of(state: &mut impl Resumable) -> Result<Vec<u8>> {
 
 /// In a child: resumes, saves now and then, and is killed after the step `KILL_AT`.
 fn train_until_killed(path: &Path) -> Result<()> {
-    backend::set_deterministic(true)?;
+    let _until_the_end = Deterministic::new()?;
     let (mut saver, last) = (Saver::new(path), env::var("KILL_AT").unwrap().parse().ok());
     // A resumed run must not owe anything to starting from the same seed.
     let mut run = Run::new(if path.exists() { 99 } else { 1 }, test_device())?;
@@ -150,7 +150,7 @@ fn a_run_that_is_killed_and_resumed_equals_the_uninterrupted_one() -> Result<()>
 #[test]
 #[serial]
 fn going_back_under_a_captured_step_repeats_the_run() -> Result<()> {
-    backend::set_deterministic(true)?;
+    let _until_the_end = Deterministic::new()?;
     let mut run = Run::new(1, test_device())?;
     let mut checkpoints = vec![Checkpoint::of(&mut run)?];
     run.train(|run, step| {
@@ -167,16 +167,18 @@ fn going_back_under_a_captured_step_repeats_the_run() -> Result<()> {
     }
     // The optimizer had no state at the start, and makes it anew.
     assert_eq!(captures, if test_device().is_cuda() { [1, 2] } else { [0, 0] });
-    backend::set_deterministic(false)
+    Ok(())
 }
 
 #[cuda_test]
 fn a_run_moves_from_the_gpu_to_the_cpu_and_back() -> Result<()> {
     let mut run = Run::new(1, test_device())?;
     for (stop, device) in [(7, Device::Cpu), (14, test_device())] {
-        run.train(|_, step| Ok(step < stop))?;
         let mut moved = Run::new(2, device)?;
-        Checkpoint::of(&mut run)?.restore(&mut moved)?;
+        run.train(|run, step| match step < stop {
+            true => Ok(true),
+            false => Checkpoint::of(run)?.restore(&mut moved).map(|()| false),
+        })?;
         assert_eq!((moved.net.head.weight.device(), moved.schedule.steps()), (device, stop));
         assert_close_within(&moved.net.head.weight, &run.net.head.weight, 0.0, 0.0);
         run = moved;
@@ -270,13 +272,26 @@ fn a_checkpoint_that_does_not_fit_lists_why_and_changes_nothing() -> Result<()> 
 #[test]
 #[serial]
 fn state_follows_a_model_that_has_another_layout() -> Result<()> {
-    let (mut run, mut other) = (Run::new(1, test_device())?, Run::new(2, test_device())?);
-    other.net.lay_out_as(MemoryFormat::ChannelsLast)?;
-    run.train(|_, step| Ok(step < 3))?;
-    let expected = bytes_of(&mut run)?;
-    Checkpoint::of(&mut run)?.restore(&mut other)?;
-    assert!(bytes_of(&mut other)? == expected);
-    other.train(|_, step| Ok(step < 5))
+    #[derive(Resumable)]
+    struct Filter(Conv2d, AdamW);
+    let make = |format| -> Result<Filter> {
+        let conv = Conv2d::new(3, 2, 2)?;
+        conv.lay_out_as(format)?;
+        AdamW::new(conv.parameters(), 0.1).map(|optimizer| Filter(conv, optimizer))
+    };
+    let learn = |Filter(conv, optimizer): &mut Filter| {
+        optimizer.zero_grad();
+        conv.weight.sin()?.sum(..)?.backward()?;
+        optimizer.step()
+    };
+    let (mut plain, mut other) =
+        (make(MemoryFormat::Contiguous)?, make(MemoryFormat::ChannelsLast)?);
+    learn(&mut plain)?;
+    Checkpoint::of(&mut plain)?.restore(&mut other)?;
+    assert!(bytes_of(&mut other)? == bytes_of(&mut plain)? && !other.0.weight.is_contiguous());
+    learn(&mut plain).and(learn(&mut other))?;
+    assert_close_within(&other.0.weight, &plain.0.weight, 0.0, 1e-6);
+    Ok(())
 }
 
 #[test]
@@ -323,6 +338,11 @@ fn a_loader_goes_on_from_its_sample() -> Result<()> {
         assert_eq!(rest(resumed.epoch())?[repeated..], expected);
         assert_eq!(rest(resumed.epoch())?.len(), 20);
     }
+    // An epoch that was left early is over, here and after resuming.
+    loader.epoch().next();
+    Checkpoint::of(&mut loader)?.restore(&mut loader)?;
+    assert_eq!((loader.position().epoch, loader.position().batch), (7, 0));
+
     let mut longer = make(21, 4, 2)?;
     assert_fails(checkpoint.restore(&mut longer), ErrorKind::Shape, &["among 20 samples"]);
     assert_eq!(longer.position(), Default::default());
@@ -346,6 +366,20 @@ fn values_come_back_bit_for_bit_and_only_as_their_own_type() -> Result<()> {
         ErrorKind::Shape,
         &["no text"],
     );
+
+    #[derive(Resumable)]
+    struct Learnt(Tensor, f32);
+    let own = Tensor::zeros(&[1], test_opts())?.with_grad()?;
+    let (mut learnt, ones) = (Learnt(own.clone(), 0.0), Tensor::ones(&[3], test_opts())?);
+    let mut stored = vec![("0".to_owned(), ones.clone())];
+    assert_fails(
+        Checkpoint::of(&mut stored)?.restore(&mut learnt),
+        ErrorKind::Shape,
+        &["1 is missing"],
+    );
+    assert_eq!(learnt.0.data_ptr(), own.data_ptr());
+    Checkpoint::of(&mut Learnt(ones.clone(), 0.0))?.restore(&mut learnt)?;
+    assert!(learnt.0.requires_grad() && learnt.0.equal(&ones)?);
 
     let mut kept = vec![("b".to_owned(), Tensor::ones(&[2], test_opts())?)];
     let (checkpoint, mut found) = (Checkpoint::of(&mut kept)?, Vec::<(String, Tensor)>::new());

@@ -20,7 +20,10 @@ macro_rules! files {
     ($($name:literal),*) => { [$(($name, include_bytes!(concat!("files/", $name)).as_slice())),*] };
 }
 
-const FILES: [(&str, &[u8]); 12] = files![
+const FILES: [(&str, &[u8]); 15] = files![
+    "notes.pt",
+    "hidden.pt",
+    "expanded.pt",
     "dtypes.safetensors",
     "dtypes.pt",
     "dtypes-old.pt",
@@ -141,10 +144,21 @@ fn a_whole_pytorch_checkpoint_is_read_with_its_views_and_plain_values() -> Resul
 }
 
 #[test]
+fn pythons_other_dicts_large_seeds_and_marked_tensors_are_read() -> Result<()> {
+    let notes = io::read_pytorch(Folder::new().fixture("notes.pt"))?;
+    assert_eq!(notes.get("marked")?.state_dict()?.len(), 2);
+    let counts = r#"List([Dict([("30", Number(Int(2)))]), Dict([("a", List([]))]), Text("18446744073709551615")])"#;
+    assert_eq!(format!("{:?}", notes.get("counts")?), counts);
+    Ok(())
+}
+
+#[test]
 fn what_cannot_be_read_is_named() {
     let folder = Folder::new();
     let refused =
         |path, words: &[&str]| drop(assert_fails(io::read(path), ErrorKind::Format, words));
+    refused(folder.fixture("hidden.pt"), &["a tensor as an attribute"]);
+    refused(folder.fixture("expanded.pt"), &["256 MiB"]);
     refused(folder.fixture("hostile.pt"), &["posix.system"]);
     refused(folder.fixture("whole-model.pt"), &["torch.nn.modules.linear.Linear"]);
     assert_fails(io::read_npy(folder.fixture("objects.npy")), ErrorKind::Format, &["|O"]);
@@ -166,6 +180,8 @@ fn what_cannot_be_read_is_named() {
     for pickle in [&b"]q\0h\0a"[..], &[&b"N"[..], &[0x85; 100_000]].concat(), &doubling] {
         refused(folder.with(&old(pickle)), &["100 levels"]);
     }
+    let long_key = [&b"}X\0\x10\0\0"[..], &[b'k'; 4096], b"}s"].concat();
+    refused(folder.with(&old(&long_key)), &["1000 bytes"]);
 }
 
 #[test]
@@ -212,7 +228,12 @@ fn random_tensors_come_back_from_every_format() -> Result<()> {
             let values = (draws.rand(&shape, Default::default())? * 100)?
                 .to(test_device())?
                 .to_dtype(dtype)?;
-            named.push((format!("größe/{name} \"{seed}\""), values.transpose(0, -1)?.conj()?));
+            let values =
+                if dtype.is_complex() { (values * flodl::Complex::new(1.0, 2.0))? } else { values };
+            named.push((
+                format!("größe/{name} \"{seed}\""),
+                values.transpose(0, -(seed as isize % 2))?.conj()?,
+            ));
         }
         io::write_safetensors(folder.path("one"), &named)?;
         io::write_shards(folder.path("shards"), &named, rng.random_range(0..100))?;

@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 
 use super::{Resumable, format};
 use crate::SharedTensor;
-use crate::error::{Result, Site, notice};
+use crate::error::{Result, Site, ensure, notice};
 use crate::io::{Draft, not_written};
 use crate::raw::exit;
 use crate::resume::{self, Entries};
@@ -38,13 +38,20 @@ impl Saver {
     /// Restores the run if there is a file, and returns whether there was.
     ///
     /// A file that is damaged or does not fit is an error, so that the next save cannot replace it
-    /// unnoticed.
+    /// unnoticed. So is a missing one that has earlier ones beside it.
     #[track_caller]
     pub fn resume(&mut self, state: &mut (impl Resumable + ?Sized)) -> Result<bool> {
         let site = Site::here("Saver::resume");
         self.wait()?;
         let (path, earlier) = (&self.files.newest, self.files.earlier(1));
         if fs::exists(path).is_ok_and(|exists| !exists) {
+            let (path, second) = (path.display(), earlier.display());
+            ensure!(
+                !earlier.exists(),
+                site,
+                Io,
+                "there is no {path}, but there is {second}; rename that to resume from it, or delete it to start afresh"
+            );
             return Ok(false);
         }
         let entries = format::read(path, site).map_err(|error| match earlier.exists() {

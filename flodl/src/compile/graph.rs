@@ -7,7 +7,7 @@ use super::host_state::Snapshot;
 use super::recorder::{Recording, record};
 use super::trace::Origin;
 use crate::autograd::mode::no_grad;
-use crate::cuda::{self, CudaStream};
+use crate::cuda::{self, CudaStream, PlanHold};
 use crate::device::Device;
 use crate::error::{Result, Site};
 use crate::on_drop::OnDrop;
@@ -37,6 +37,7 @@ pub(super) struct Graph {
     outside: Vec<Tensor>,
     /// Those of them whose writes autograd counts.
     changed: Vec<Tensor>,
+    _plans: Option<PlanHold>,
 }
 
 impl Graph {
@@ -69,6 +70,7 @@ impl Graph {
         let version = |tensor: &Tensor| tensor.0.facts().version;
         let versions: Vec<_> = outside.iter().map(version).collect();
 
+        let plans = reference.uses_fft.then(|| PlanHold::new(device, site)).transpose()?;
         let _alone = exclude_captures();
         // The graph cannot use what the warm-up left in the cache, nor free it while capturing.
         cuda::empty_cache()?;
@@ -100,6 +102,7 @@ impl Graph {
             latest: current,
             capture_stream,
             outside,
+            _plans: plans,
         };
         Ok((graph, recording))
     }

@@ -36,6 +36,7 @@ pub(super) struct Recording {
     /// The inputs and the outside storages that it wrote to.
     pub written: HashSet<Origin>,
     pub is_random: bool,
+    pub uses_fft: bool,
     pub generators: Vec<GeneratorHandle>,
     /// The storages from outside the step. Holding them keeps their identities from being reused.
     outside: HashMap<usize, WeakStorage>,
@@ -247,6 +248,7 @@ impl Recorder {
         });
         let on_gpu = !gpus.is_empty();
         self.found.is_random |= op.is_random();
+        self.found.uses_fft |= op.name().starts_with("_fft_");
         let obstacle = if gpus.iter().any(|gpu| self.found.device.get_or_insert(*gpu) != gpu) {
             "uses more than one GPU"
         } else if op.is_transfer(values) {

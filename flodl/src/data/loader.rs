@@ -9,6 +9,7 @@ use async_channel::Receiver;
 
 use super::crew::{Collator, Crew, Recipe};
 use super::plan::{Plan, planning};
+use super::position::Progress;
 use super::{Batch, Collate, Dataset, Packer};
 use crate::error::{ErrorKind, Site};
 use crate::raw::cuda::{EventHandle, StreamId};
@@ -90,11 +91,13 @@ impl<D: Dataset, B: Batch> Loader<D, B> {
     /// The batches of the next epoch. The workers start at once.
     #[track_caller]
     pub fn epoch(&mut self) -> Epoch<D, B> {
-        let (site, (plan, batches)) = (Site::here("Loader::epoch"), self.plan.take_epoch());
+        let (site, (plan, batches, progress)) =
+            (Site::here("Loader::epoch"), self.plan.take_epoch());
         let mut epoch = Epoch {
             ordered: VecDeque::new(),
             crew: self.hire(plan, batches.len(), site),
             unordered: batches,
+            progress,
             delivered: VecDeque::new(),
         };
         (0..self.workers.saturating_add(self.prefetch).min(epoch.unordered.len()))
@@ -142,6 +145,7 @@ pub struct Epoch<D: Dataset, B: Batch> {
     ordered: VecDeque<Receiver<Result<B::Packed>>>,
     crew: Result<Crew<D, B>>,
     unordered: Range<usize>,
+    progress: Progress,
     /// Where the loop's stream was when it asked for each of the last few batches.
     delivered: VecDeque<EventHandle>,
 }
@@ -176,14 +180,12 @@ impl<D: Dataset, B: Batch> Iterator for Epoch<D, B> {
     type Item = Result<B>;
 
     fn next(&mut self) -> Option<Result<B>> {
-        let plan = match &self.crew {
-            Ok(crew) => &crew.recipe.plan,
+        if let Err(error) = &self.crew {
             // One error stands for the whole epoch.
-            Err(error) => {
-                return std::mem::take(&mut self.unordered).next().map(|_| Err(error.clone()));
-            }
-        };
-        plan.deliver((!self.ordered.is_empty()).then(|| self.unordered.start - self.ordered.len()));
+            return std::mem::take(&mut self.unordered).next().map(|_| Err(error.clone()));
+        }
+        let waiting = self.ordered.len();
+        self.progress.deliver((waiting > 0).then(|| self.unordered.start - waiting));
         let batch = self.ordered.pop_front()?;
         let batch = self.receive(&batch);
         self.order_next();

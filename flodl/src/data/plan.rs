@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::position::{Cursor, Position};
+use super::position::{Cursor, Position, Progress};
 use super::shuffle::shuffle;
 use crate::Result;
 use crate::error::{Site, ensure};
@@ -45,14 +45,10 @@ impl Plan {
     }
 
     /// The next epoch's plan, and those of its batches that are still to come.
-    pub fn take_epoch(&mut self) -> (Self, Range<usize>) {
-        let (Position { epoch, batch }, batches) = (self.cursor.begin(), self.batches());
-        (Self { epoch, ..self.clone() }, batch.min(batches)..batches)
-    }
-
-    /// Notes that this epoch has delivered a batch, or has run out.
-    pub fn deliver(&self, batch: Option<usize>) {
-        self.cursor.deliver(self.epoch, batch);
+    pub fn take_epoch(&mut self) -> (Self, Range<usize>, Progress) {
+        let ((Position { epoch, batch }, progress), batches) =
+            (self.cursor.begin(), self.batches());
+        (Self { epoch, ..self.clone() }, batch.min(batches)..batches, progress)
     }
 
     /// The indices of all samples, in this epoch's order.
@@ -125,8 +121,8 @@ macro_rules! planning {
             self.plan.cursor.choose(epoch);
         }
 
-        /// Where a checkpoint made now would resume. An epoch is under way until it has run out,
-        /// also after its last batch and after a `break`.
+        /// Where a checkpoint made now would resume. An epoch is under way, also after its last batch,
+        /// until its iterator has given `None` or is dropped.
         pub fn position(&self) -> $crate::data::Position {
             self.plan.cursor.position()
         }

@@ -1,6 +1,6 @@
 //! How far a loader has got, which it shares with its present epoch.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
@@ -21,18 +21,18 @@ pub(super) struct Cursor(Arc<Mutex<Places>>);
 struct Places {
     /// Where the next epoch starts.
     next: Position,
-    /// That of the epoch that has begun and not run out.
-    present: Option<Position>,
+    /// That of the latest epoch, while it lasts.
+    present: Weak<Mutex<Option<Position>>>,
 }
 
 impl Cursor {
     pub fn position(&self) -> Position {
         let places = self.0.lock();
-        places.present.unwrap_or(places.next)
+        places.present.upgrade().and_then(|present| *present.lock()).unwrap_or(places.next)
     }
 
     pub fn move_to(&self, next: Position) {
-        *self.0.lock() = Places { next, present: None };
+        *self.0.lock() = Places { next, present: Weak::new() };
     }
 
     /// A restored place in that same epoch stays, so that a loop may name each epoch as it starts.
@@ -41,19 +41,24 @@ impl Cursor {
         self.move_to(if next.epoch == epoch { next } else { Position { epoch, batch: 0 } });
     }
 
-    pub fn begin(&self) -> Position {
+    pub fn begin(&self) -> (Position, Progress) {
         let mut places = self.0.lock();
-        let start = places.next;
+        let (start, progress) = (places.next, Arc::new(Mutex::new(Some(places.next))));
         let next = Position { epoch: start.epoch.wrapping_add(1), batch: 0 };
-        *places = Places { next, present: Some(start) };
-        start
+        *places = Places { next, present: Arc::downgrade(&progress) };
+        (start, Progress(progress))
     }
+}
 
-    /// Notes that `epoch` has delivered this batch, or has run out.
-    pub fn deliver(&self, epoch: u64, batch: Option<usize>) {
-        let present = &mut self.0.lock().present;
-        if present.is_some_and(|present| present.epoch == epoch) {
-            *present = batch.map(|batch| Position { epoch, batch: batch + 1 });
-        }
+/// An epoch's side of the cursor. Dropping it ends the epoch.
+#[derive(Debug)]
+pub(super) struct Progress(Arc<Mutex<Option<Position>>>);
+
+impl Progress {
+    /// Notes that this batch is delivered, or that there are no more.
+    pub fn deliver(&self, batch: Option<usize>) {
+        let mut present = self.0.lock();
+        *present =
+            present.zip(batch).map(|(present, batch)| Position { batch: batch + 1, ..present });
     }
 }

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use super::plan::{Plan, planning};
+use super::position::Progress;
 use crate::error::{ErrorKind, Site};
 use crate::resume::{Ledger, Resumable};
 use crate::{Device, Result, Tensor, TensorGroup};
@@ -48,8 +49,8 @@ impl<G: TensorGroup> TensorLoader<G> {
 
     /// The batches of the next epoch.
     pub fn epoch(&mut self) -> Batches<G> {
-        let (plan, remaining) = self.plan.take_epoch();
-        Batches { data: self.data.clone(), plan, remaining, orders: Vec::new() }
+        let (plan, remaining, progress) = self.plan.take_epoch();
+        Batches { data: self.data.clone(), plan, remaining, progress, orders: Vec::new() }
     }
 }
 
@@ -66,6 +67,7 @@ pub struct Batches<G> {
     data: Rc<G>,
     plan: Plan,
     remaining: std::ops::Range<usize>,
+    progress: Progress,
     /// The samples' order, uploaded once to each device that has data.
     orders: Vec<Tensor>,
 }
@@ -87,7 +89,7 @@ impl<G: TensorGroup> Iterator for Batches<G> {
 
     fn next(&mut self) -> Option<Result<G>> {
         let batch = self.remaining.next();
-        self.plan.deliver(batch);
+        self.progress.deliver(batch);
         let places = self.plan.places(batch?);
         Some(self.data.clone().map_tensors(&mut |tensor| {
             let order = self.order_on(tensor.device())?;

@@ -5,6 +5,9 @@ use super::source::Source;
 use crate::error::{ErrorKind, Result, Site};
 use crate::{Scalar, Tensor};
 
+/// Each member repeats the keys above it.
+const LONGEST_KEY: usize = 1000;
+
 /// A Python value that is plain data.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -13,7 +16,7 @@ pub enum Object {
     None,
     /// A `bool`, an `int` or a `float`.
     Number(Scalar),
-    /// A `str`, or the name of a dtype or a device.
+    /// A `str`, the name of a dtype or a device, or the digits of an `int` beyond `i64`.
     Text(String),
     /// A tensor or a `Parameter`, on the CPU.
     Tensor(Tensor),
@@ -27,8 +30,16 @@ impl Object {
     /// A dict's value, or a list's item by its position written out.
     #[track_caller]
     pub fn get(&self, key: &str) -> Result<&Self> {
-        let (site, members) = (Site::here("Object::get"), self.members().unwrap_or_default());
-        members.iter().find(|(own, _)| own == key).map(|&(_, member)| member).ok_or_else(|| {
+        let site = Site::here("Object::get");
+        let found = match self {
+            Self::Dict(entries) => {
+                entries.iter().find(|(own, _)| own == key).map(|(_, value)| value)
+            }
+            Self::List(items) => key.parse().ok().and_then(|index: usize| items.get(index)),
+            _ => None,
+        };
+        found.ok_or_else(|| {
+            let members = self.members().unwrap_or_default();
             let keys = Vec::from_iter(members.iter().take(20).map(|(key, _)| key));
             site.error(ErrorKind::Index, format!("there is no {key:?} among {keys:?}"))
         })
@@ -39,8 +50,8 @@ impl Object {
     #[track_caller]
     pub fn state_dict(&self) -> Result<Vec<(String, Tensor)>> {
         let (site, mut tensors) = (Site::here("Object::state_dict"), Vec::new());
-        let stray = |key| site.error(ErrorKind::Format, format!("{key:?} is no tensor in a dict"));
-        self.collect("", &mut tensors).map(|()| tensors).map_err(stray)
+        let outcome = self.collect("", &mut tensors);
+        outcome.map(|()| tensors).map_err(|fault| site.error(ErrorKind::Format, fault))
     }
 
     pub(super) fn tensors_of(&self, source: &Source<'_>) -> Result<Named> {
@@ -61,10 +72,14 @@ impl Object {
         }
     }
 
-    /// The error is the key of something else.
     fn collect(&self, prefix: &str, tensors: &mut Named) -> Result<(), String> {
-        for (key, member) in self.members().ok_or_else(|| prefix.to_owned())? {
+        for (key, member) in
+            self.members().ok_or_else(|| format!("{prefix:?} is no tensor in a dict"))?
+        {
             let key = if prefix.is_empty() { key } else { format!("{prefix}.{key}") };
+            if key.len() > LONGEST_KEY {
+                return Err(format!("the key {key:.50}… has more than {LONGEST_KEY} bytes"));
+            }
             match member {
                 Self::Tensor(tensor) => tensors.push((key, tensor.clone())),
                 _ => member.collect(&key, tensors)?,

@@ -18,7 +18,7 @@ pub(super) enum Node {
     None,
     Number(Scalar),
     /// An integer beyond `i64`.
-    Huge,
+    Huge(i128),
     Text(String),
     Bytes,
     List(Vec<Id>),
@@ -35,6 +35,8 @@ pub(super) enum Node {
 pub(super) struct Pickle {
     pub nodes: Vec<Node>,
     pub root: Id,
+    /// What was set as attributes of any of the nodes.
+    pub attributes: Vec<Id>,
 }
 
 /// A pickle of a model has about a dozen for each tensor.
@@ -48,11 +50,18 @@ pub(super) fn read(source: &Source<'_>, input: &mut dyn BufRead) -> Result<Pickl
         nodes: Vec::new(),
         stack: Vec::new(),
         marks: Vec::new(),
+        attributes: Vec::new(),
         memo: HashMap::new(),
     };
     for _ in 0..MOST_INSTRUCTIONS {
         match machine.integer(1)? as u8 {
-            b'.' => return Ok(Pickle { root: machine.pop()?, nodes: machine.nodes }),
+            b'.' => {
+                return Ok(Pickle {
+                    root: machine.pop()?,
+                    nodes: machine.nodes,
+                    attributes: machine.attributes,
+                });
+            }
             instruction => machine.run(instruction)?,
         }
     }
@@ -65,6 +74,7 @@ struct Machine<'a> {
     nodes: Vec<Node>,
     stack: Vec<Id>,
     marks: Vec<usize>,
+    attributes: Vec<Id>,
     memo: HashMap<usize, Id>,
 }
 
@@ -84,8 +94,7 @@ impl Machine<'_> {
             b's' => return self.take(2).and_then(|items| self.extend(items, true)), // SETITEM
             b'e' | 0x90 => return self.take_marked().and_then(|items| self.extend(items, false)),
             b'u' => return self.take_marked().and_then(|items| self.extend(items, true)),
-            // BUILD sets attributes, which for all that is read are only a state dict's versions.
-            b'b' => return self.pop().map(drop),
+            b'b' => return self.pop().map(|state| self.attributes.push(state)), // BUILD
 
             b'N' => Node::None,
             0x88 | 0x89 => Node::Number((instruction == 0x88).into()),
@@ -140,8 +149,12 @@ impl Machine<'_> {
     fn long(&mut self) -> Result<Node> {
         let bytes = self.counted(1)?;
         let sign = if bytes.last().is_some_and(|&byte| byte >= 0x80) { -1 } else { 0 };
-        let value = bytes.iter().rev().fold(sign, |value: i64, &byte| value << 8 | i64::from(byte));
-        Ok(if bytes.len() > 8 { Node::Huge } else { Node::Number(value.into()) })
+        if bytes.len() > size_of::<i128>() {
+            return Err(self.source.malformed("holds an integer of more than 128 bits"));
+        }
+        let value =
+            bytes.iter().rev().fold(sign, |value: i128, &byte| value << 8 | i128::from(byte));
+        Ok(i64::try_from(value).map_or(Node::Huge(value), |value| Node::Number(value.into())))
     }
 
     fn line(&mut self) -> Result<String> {

@@ -17,9 +17,11 @@ use crate::raw::aten;
 use crate::{DType, Scalar, Tensor};
 
 const DEEPEST: usize = 100;
+const LONGEST_NAME: usize = 200;
 /// A few bytes of pickle can repeat a value without end. Each value counts as this many bytes, and
 /// text as its own length more.
 const VALUE_BYTES: usize = 64;
+const TENSOR_BYTES: usize = 512;
 const MOST_BYTES: usize = 256 << 20;
 
 const STORAGES: [(&str, DType); 12] = [
@@ -77,14 +79,14 @@ pub(super) fn from_zip(source: &Source<'_>, mut archive: Archive) -> Result<Obje
         source.expect_end(&mut entry)?;
         reader.storages.insert(key, stored.decode(bytes, big_endian, source)?);
     }
-    reader.object(pickle.root, 0)
+    reader.finish()
 }
 
 pub(super) fn from_old(source: &Source<'_>, mut file: BufReader<File>) -> Result<Object> {
     let length = source.length(&file)?;
     let mut next = || pickle::read(source, &mut file);
     let magic = next()?;
-    if !matches!(magic.nodes[magic.root], Node::Huge) {
+    if !matches!(magic.nodes[magic.root], Node::Huge(_)) {
         return Err(source.malformed("is a pickle that `torch.save` did not write"));
     }
     let (_version, _system, pickle, keys) = (next()?, next()?, next()?, next()?);
@@ -99,7 +101,7 @@ pub(super) fn from_old(source: &Source<'_>, mut file: BufReader<File>) -> Result
         let bytes = source.tensor_of(stored.bytes_for(&[count], source)?, &mut file, length)?;
         reader.storages.insert(key, stored.decode(bytes, false, source)?);
     }
-    reader.object(pickle.root, 0)
+    reader.finish()
 }
 
 /// Makes objects of a pickle's nodes.
@@ -108,11 +110,12 @@ struct Reader<'a> {
     pickle: &'a Pickle,
     storages: HashMap<&'a str, Tensor>,
     bytes: usize,
+    tensors: usize,
 }
 
 impl<'a> Reader<'a> {
     fn new(source: &'a Source<'a>, pickle: &'a Pickle) -> Self {
-        Self { source, pickle, storages: HashMap::new(), bytes: 0 }
+        Self { source, pickle, storages: HashMap::new(), bytes: 0, tensors: 0 }
     }
 
     fn damaged(&self) -> Error {
@@ -155,8 +158,12 @@ impl<'a> Reader<'a> {
         let &[_, class, key, _device, count, ref view @ ..] = self.list(reference)? else {
             return Err(self.refused("a class's source code"));
         };
-        if view.iter().any(|&view| !matches!(self.pickle.nodes[view], Node::None)) {
+        if view.len() > 1 || view.iter().any(|&view| !matches!(self.pickle.nodes[view], Node::None))
+        {
             return Err(self.refused("a view of a storage, from before PyTorch 0.4"));
+        }
+        if self.text(class)?.len().max(self.text(key)?.len()) > LONGEST_NAME {
+            return Err(self.damaged());
         }
         let class = self.text(class)?.replace(".cuda.", ".");
         let (_, dtype) =
@@ -170,15 +177,33 @@ impl<'a> Reader<'a> {
         outside.map(|id| self.storage(id)).collect()
     }
 
-    fn object(&mut self, id: Id, depth: usize) -> Result<Object> {
-        let node = &self.pickle.nodes[id];
-        self.bytes += VALUE_BYTES
-            + if let Node::Text(text) | Node::Name(text) = node { text.len() } else { 0 };
+    fn finish(mut self) -> Result<Object> {
+        let root = self.object(self.pickle.root, 0)?;
+        self.pickle.attributes.iter().try_for_each(|&state| self.pass_over(state, 0))?;
+        Ok(root)
+    }
+
+    /// Python's attributes are notes, such as a state dict's versions, unless they hold tensors.
+    fn pass_over(&mut self, attributes: Id, depth: usize) -> Result<()> {
+        let before = self.tensors;
+        self.object(attributes, depth + 1)?;
+        if self.tensors == before { Ok(()) } else { Err(self.refused("a tensor as an attribute")) }
+    }
+
+    fn charge(&mut self, bytes: usize, depth: usize) -> Result<()> {
+        self.bytes = self.bytes.saturating_add(bytes);
         if depth > DEEPEST || self.bytes > MOST_BYTES {
             let limits =
-                format!("{DEEPEST} levels, or {} MiB besides its tensors", MOST_BYTES >> 20);
+                format!("{DEEPEST} levels, or {} MiB besides its storages", MOST_BYTES >> 20);
             return Err(self.source.malformed(format!("holds itself, or has more than {limits}")));
         }
+        Ok(())
+    }
+
+    fn object(&mut self, id: Id, depth: usize) -> Result<Object> {
+        let node = &self.pickle.nodes[id];
+        let text = if let Node::Text(text) | Node::Name(text) = node { text.len() } else { 0 };
+        self.charge(VALUE_BYTES + text, depth)?;
         Ok(match node {
             Node::None => Object::None,
             Node::Number(number) => Object::Number(*number),
@@ -192,7 +217,7 @@ impl<'a> Reader<'a> {
             }
             Node::Name(name) if is_dtype(name) => Object::Text(name.clone()),
             Node::Name(name) => return Err(self.refused(name)),
-            Node::Huge => return Err(self.refused("an integer beyond 64 bits")),
+            Node::Huge(number) => Object::Text(number.to_string()),
             Node::Bytes | Node::Outside(_) => return Err(self.refused("raw bytes")),
         })
     }
@@ -213,8 +238,22 @@ impl<'a> Reader<'a> {
         entries: &[Id],
         depth: usize,
     ) -> Result<Object> {
+        self.charge(0, depth)?;
         match (name, arguments) {
-            ("collections.OrderedDict", []) => self.dict(entries, depth),
+            ("collections.OrderedDict", []) | ("collections.defaultdict", _) => {
+                self.dict(entries, depth)
+            }
+            ("torch._utils._rebuild_parameter_with_state", &[inner, _, _, attributes]) => {
+                self.pass_over(attributes, depth)?;
+                self.object(inner, depth + 1)
+            }
+            ("torch._tensor._rebuild_from_type_v2", &[make, class, arguments, attributes]) => {
+                if self.text(class)? != "torch.Tensor" {
+                    return Err(self.refused(&format!("a {:.200}", self.text(class)?)));
+                }
+                self.pass_over(attributes, depth)?;
+                self.call(self.text(make)?, self.list(arguments)?, &[], depth + 1)
+            }
             // Python 2 passed the entries as a list of pairs.
             ("collections.OrderedDict", &[pairs]) if entries.is_empty() => {
                 let pair = |&pair: &Id| self.list(pair)?.try_into().map_err(|_| self.damaged());
@@ -233,6 +272,7 @@ impl<'a> Reader<'a> {
             }
             (
                 "torch._utils._rebuild_parameter"
+                | "collections.Counter"
                 | "torch.Size"
                 | "builtins.set"
                 | "__builtin__.set",
@@ -247,13 +287,14 @@ impl<'a> Reader<'a> {
     }
 
     fn tensor(
-        &self,
+        &mut self,
         storage: Id,
         offset: usize,
         sizes: &[usize],
         strides: &[usize],
     ) -> Result<Object> {
-        let elements = self.storages.get(self.storage(storage)?.0).ok_or_else(|| self.damaged())?;
+        let elements =
+            self.storages.get(self.storage(storage)?.0).cloned().ok_or_else(|| self.damaged())?;
         let reach = |last: usize, (size, stride): (&usize, &usize)| {
             last.checked_add(size.saturating_sub(1).checked_mul(*stride)?)
         };
@@ -265,6 +306,12 @@ impl<'a> Reader<'a> {
                 "is damaged: a tensor of {sizes:?} reaches outside its storage"
             )));
         }
+        // An expanded tensor takes memory for all of its elements once it is converted.
+        let count = sizes.iter().fold(1, |count: usize, &size| count.saturating_mul(size));
+        let repeated =
+            count.saturating_sub(elements.numel()).saturating_mul(elements.dtype().size());
+        self.charge(repeated.saturating_add(TENSOR_BYTES), 0)?;
+        self.tensors += 1;
         let view = aten!(self.source.site => "as_strided", elements, sizes, strides, offset);
         view.map(Object::Tensor).map_err(|_| self.damaged())
     }

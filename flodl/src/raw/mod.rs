@@ -25,7 +25,7 @@ mod value;
 mod weak;
 
 pub use autograd::Pass;
-pub use flodl_sys::{has_nvidia_driver, peak_resident_memory, sleep_precisely};
+pub use flodl_sys::{Unit, cache_folder, has_nvidia_driver, peak_resident_memory, sleep_precisely};
 pub use frozen::Frozen;
 pub use generator::{GeneratorHandle, manual_seed};
 pub(crate) use op::aten;

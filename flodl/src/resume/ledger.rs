@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt::{self, Write};
 
 use super::{Resumable, random};
-use crate::error::{ErrorKind, Site, ensure};
+use crate::error::{Site, ensure};
 use crate::raw::aten;
 use crate::raw::switch::Switch;
 use crate::{Device, Result, Tensor};
@@ -37,6 +37,8 @@ pub struct Ledger {
     gpus: Vec<Device>,
     /// What cannot be undone waits until all else is restored.
     commits: Vec<Box<dyn FnOnce()>>,
+    /// The tensors that restoring has replaced, by their field's key. Undoing it puts them back.
+    displaced: HashMap<String, Vec<(String, Tensor)>>,
 }
 
 impl Ledger {
@@ -154,31 +156,60 @@ impl Ledger {
         Ok(name.cloned())
     }
 
-    /// The whole of a run has the default generators too; a `field` of it has not.
-    fn walk(
-        pass: Pass,
-        entries: Entries,
-        (field, state): (Option<&str>, &mut (impl Resumable + ?Sized)),
-        site: Site,
-    ) -> Result<Self> {
-        let _modes = [Switch::Inference.hold(false), Switch::Grad.hold(false)];
-        let mut ledger = Self {
+    /// Replaces a field's tensors with the `restored` ones, or when undoing with its own.
+    pub(super) fn displace(
+        &mut self,
+        tensors: &mut Vec<(String, Tensor)>,
+        restored: Vec<(String, Tensor)>,
+    ) {
+        let new = self.displaced.remove(&self.key).unwrap_or(restored);
+        self.displaced.insert(self.key.clone(), std::mem::replace(tensors, new));
+    }
+
+    fn new(entries: Entries, site: Site) -> Self {
+        Self {
             pass: Pass::Naming,
             site,
-            key: field.unwrap_or_default().to_owned(),
+            key: String::new(),
             entries,
             faults: Vec::new(),
             names: HashMap::new(),
             gpus: Vec::new(),
             commits: Vec::new(),
-        };
-        state.exchange(&mut ledger)?;
-        ledger.pass = pass;
-        if field.is_none() {
-            random::default_generators(&ledger.gpus.clone(), &mut ledger)?;
+            displaced: HashMap::new(),
         }
-        state.exchange(&mut ledger)?;
-        Ok(ledger)
+    }
+
+    /// The whole of a run has the default generators too; a `field` of it has not.
+    fn walk(
+        &mut self,
+        pass: Pass,
+        field: Option<&str>,
+        state: &mut (impl Resumable + ?Sized),
+    ) -> Result<()> {
+        let _modes = [Switch::Inference.hold(false), Switch::Grad.hold(false)];
+        self.key = field.unwrap_or_default().to_owned();
+        state.exchange(self)?;
+        self.pass = pass;
+        if field.is_none() {
+            random::default_generators(&self.gpus.clone(), self)?;
+        }
+        state.exchange(self)
+    }
+
+    fn verdict(&mut self) -> Result<()> {
+        let faults = &mut self.faults;
+        faults.extend(self.entries.keys().map(|key| format!("{key} is unexpected")));
+        let more = faults.drain(MOST_FAULTS.min(faults.len())..).len();
+        faults.extend((more > 0).then(|| format!("and {more} more")));
+        ensure!(
+            faults.is_empty(),
+            self.site,
+            Shape,
+            "the checkpoint does not fit: {}",
+            faults.join("; ")
+        );
+        Ok(())
     }
 }
 
@@ -190,7 +221,8 @@ impl fmt::Debug for Ledger {
 }
 
 pub(crate) fn snapshot(state: &mut (impl Resumable + ?Sized), site: Site) -> Result<Entries> {
-    Ok(Ledger::walk(Pass::Saving, Entries::new(), (None, state), site)?.entries)
+    let mut ledger = Ledger::new(Entries::new(), site);
+    ledger.walk(Pass::Saving, None, state).map(|()| ledger.entries)
 }
 
 /// All of `entries`, or those of one field, must fit. If they do not, `state` is put back as it was.
@@ -204,21 +236,15 @@ pub(crate) fn restore(
         let is_under = |rest: &str| rest.is_empty() || rest.starts_with('.');
         entries.retain(|key, _| key.strip_prefix(field).is_some_and(is_under));
     }
-    let before = Ledger::walk(Pass::Saving, Entries::new(), (field, state), site)?.entries;
-    let outcome = Ledger::walk(Pass::Restoring, entries, (field, state), site).and_then(|ledger| {
-        let Ledger { entries, mut faults, commits, .. } = ledger;
-        faults.extend(entries.keys().map(|key| format!("{key} is unexpected")));
-        if faults.is_empty() {
-            commits.into_iter().for_each(|commit| commit());
-            return Ok(());
-        }
-        let more = faults.drain(MOST_FAULTS.min(faults.len())..).len();
-        faults.extend((more > 0).then(|| format!("and {more} more")));
-        let message = format!("the checkpoint does not fit: {}", faults.join("; "));
-        Err(site.error(ErrorKind::Shape, message))
-    });
-    if outcome.is_err() {
-        Ledger::walk(Pass::Restoring, before, (field, state), site)?;
+    let (mut before, mut ledger) = (Ledger::new(Entries::new(), site), Ledger::new(entries, site));
+    before.walk(Pass::Saving, field, state)?;
+    let outcome = ledger.walk(Pass::Restoring, field, state).and_then(|()| ledger.verdict());
+    if outcome.is_ok() {
+        ledger.commits.into_iter().for_each(|commit| commit());
+    } else {
+        let mut undoing =
+            Ledger { displaced: ledger.displaced, ..Ledger::new(before.entries, site) };
+        undoing.walk(Pass::Restoring, field, state)?;
     }
     outcome
 }

@@ -82,7 +82,11 @@ impl Resumable for Tensor {
     fn exchange(&mut self, ledger: &mut Ledger) -> Result<()> {
         ledger.meet(self.device());
         if let Some(stored) = ledger.swap(|| Ok(self.clone()))? {
-            *self = stored.to(self.device())?.copy()?;
+            let restored = stored.to(self.device())?.copy()?;
+            restored.set_requires_grad(self.requires_grad())?;
+            let mut own = vec![(String::new(), self.clone())];
+            ledger.displace(&mut own, vec![(String::new(), restored)]);
+            *self = own.remove(0).1;
         }
         Ok(())
     }
@@ -96,7 +100,7 @@ impl Resumable for Vec<(String, Tensor)> {
             return self.iter_mut().try_for_each(|(key, tensor)| ledger.field(key, tensor));
         }
         let copies = ledger.take_all().into_iter().map(|(key, tensor)| Ok((key, tensor.copy()?)));
-        *self = copies.collect::<Result<_>>()?;
+        ledger.displace(self, copies.collect::<Result<_>>()?);
         Ok(())
     }
 }

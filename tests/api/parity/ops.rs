@@ -1,5 +1,6 @@
 //! The cases of operations, losses and initialisers. Each is a call on the inputs that `scripts/make_fixtures.py` defines.
 
+use flodl::FftNorm::{Backward, Forward, Ortho};
 use flodl::Interpolation::{Cubic, Linear, Nearest};
 use flodl::nn::Reduction::{None as Apart, Sum};
 use flodl::nn::init::{Fan, Gain};
@@ -338,6 +339,21 @@ pub fn all() -> Vec<Case> {
             m.unbind(0);
             cube.diagonal(1, 1, 2);
             m.unfold(1, 2, 1);
+            z.fft(-1, Backward) => "torch.fft.fft(z)";
+            cube.fft([1, 2], Ortho) => "torch.fft.fft2(cube, norm='ortho')";
+            cube.fft(.., Forward) => "torch.fft.fftn(cube, norm='forward')";
+            ints.fft(0, Backward) => "torch.fft.fft(ints, dim=0)";
+            z.ifft(0, Forward) => "torch.fft.ifft(z, norm='forward')";
+            turned.ifft(axes(&[1, 0]), Backward) => "torch.fft.ifft2(turned)";
+            line.rfft(-1, Backward) => "torch.fft.rfft(line)";
+            volume.rfft([2, 3, 4], Ortho) => "torch.fft.rfftn(volume, dim=[2, 3, 4], norm='ortho')";
+            z.irfft(0, 4, Backward) => "torch.fft.irfft(z, 4)";
+            z.irfft(0, 9, Forward) => "torch.fft.irfft(z, 9, norm='forward')";
+            cube.irfft(axes(&[0, 2]), 7, Ortho) => "torch.fft.irfftn(cube, [2, 7], [0, 2], 'ortho')";
+            m.fftshift(..) => "torch.fft.fftshift(m)";
+            m.ifftshift(axes(&[0])) => "torch.fft.ifftshift(m, 0)";
+            Tensor::fftfreq(5, 0.5, options) => "torch.fft.fftfreq(5, 0.5)";
+            Tensor::rfftfreq(6, 0.25, options) => "torch.fft.rfftfreq(6, 0.25)";
             z.view_as_real();
             k.view_as_complex();
             Tensor::cat(list(&[m, turned]), 1);

@@ -82,6 +82,7 @@ choices! {
     Pad: [Pad::Constant(f64::NAN), Pad::Constant(1.0), Pad::Reflect, Pad::Replicate, Pad::Circular];
     Interpolation: [Interpolation::Nearest, Interpolation::Linear, Interpolation::Cubic];
     Outside: [Outside::Zeros, Outside::Border, Outside::Reflection];
+    flodl::FftNorm: [flodl::FftNorm::Backward, flodl::FftNorm::Ortho, flodl::FftNorm::Forward];
     Fan: [Fan::In, Fan::Out];
     Gain: [0.0, -1.0, f64::NAN, 1e300].map(Gain);
     BagMode: [BagMode::Sum, BagMode::Mean, BagMode::Max];

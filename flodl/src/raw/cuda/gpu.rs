@@ -103,8 +103,12 @@ impl Gpu {
         Ok(Self { api, index })
     }
 
+    pub fn index(self) -> usize {
+        self.index as usize
+    }
+
     pub fn device(self) -> Device {
-        Device::Cuda(self.index as usize)
+        Device::Cuda(self.index())
     }
 
     pub fn make_current(self, site: Site) -> Result<()> {

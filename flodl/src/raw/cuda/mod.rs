@@ -3,6 +3,7 @@
 mod event;
 mod gpu;
 mod graph;
+pub mod kernel;
 mod pinned;
 mod pinned_pool;
 pub mod race;

@@ -1,0 +1,64 @@
+//! What a kernel can be given.
+
+use crate::{DType, Tensor, bf16, f16};
+
+/// A tensor for a pointer, `None` for a null one, or a number of the parameter's size and kind. For a
+/// `Parameter` or a `Buffer`, pass `&*weight`. It is sealed.
+pub trait Argument: sealed::Sealed {}
+
+impl<T: sealed::Sealed + ?Sized> Argument for T {}
+
+pub(super) use sealed::Given;
+
+mod sealed {
+    #[derive(Clone, Copy, Debug)]
+    pub enum Given<'a> {
+        Tensor(&'a crate::Tensor),
+        Null,
+        /// An unsigned integer has the dtype of the signed one.
+        Number {
+            name: &'static str,
+            dtype: crate::DType,
+            bits: u64,
+        },
+    }
+
+    pub trait Sealed {
+        fn given(&self) -> Given<'_>;
+    }
+}
+
+impl sealed::Sealed for Tensor {
+    fn given(&self) -> Given<'_> {
+        Given::Tensor(self)
+    }
+}
+
+impl<T: sealed::Sealed> sealed::Sealed for &T {
+    fn given(&self) -> Given<'_> {
+        T::given(self)
+    }
+}
+
+impl<T: AsRef<Tensor>> sealed::Sealed for Option<T> {
+    fn given(&self) -> Given<'_> {
+        self.as_ref().map_or(Given::Null, |tensor| Given::Tensor(tensor.as_ref()))
+    }
+}
+
+macro_rules! numbers {
+    ($($($number:ty = $dtype:ident),* => |$value:ident| $bits:expr;)*) => {$($(
+        impl sealed::Sealed for $number {
+            fn given(&self) -> Given<'_> {
+                let $value = *self;
+                Given::Number { name: stringify!($number), dtype: DType::$dtype, bits: $bits as u64 }
+            }
+        }
+    )*)*};
+}
+
+numbers! {
+    bool = Bool, i8 = I8, i16 = I16, i32 = I32, i64 = I64, isize = I64 => |value| value;
+    u8 = U8, u16 = I16, u32 = I32, u64 = I64, usize = I64 => |value| value;
+    f16 = F16, bf16 = BF16, f32 = F32, f64 = F64 => |value| value.to_bits();
+}

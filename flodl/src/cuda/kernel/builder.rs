@@ -1,0 +1,131 @@
+//! From a source to machine code.
+
+use std::collections::HashMap;
+use std::ffi::CString;
+use std::sync::LazyLock;
+
+use parking_lot::Mutex;
+
+use super::cache::Entry;
+use super::signature::{PROBE, Signature, probe_of};
+use super::{Kernel, Loaded};
+use crate::error::{ErrorKind, Result, Site, ensure};
+use crate::raw::cuda::Gpu;
+use crate::raw::cuda::kernel::{KernelHandle, compiler};
+use crate::raw::{Unit, cache_folder};
+use crate::{Device, cuda};
+
+const HEADER: &str = include_str!("flodl.cuh");
+
+static LOADED: LazyLock<Mutex<HashMap<(KernelBuilder, Device), Kernel>>> =
+    LazyLock::new(Mutex::default);
+
+/// The source and the settings of a [`Kernel`].
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct KernelBuilder {
+    pub(super) source: String,
+    pub(super) name: String,
+    pub(super) options: Vec<String>,
+}
+
+pub(super) struct Compiled {
+    cubin: Vec<u8>,
+    symbol: CString,
+    pub signature: Signature,
+}
+
+impl KernelBuilder {
+    /// Adds one of [NVRTC's options](https://docs.nvidia.com/cuda/nvrtc/#supported-compile-options),
+    /// such as `--use_fast_math` or `-DWIDTH=8`.
+    pub fn option(mut self, option: impl Into<String>) -> Self {
+        self.options.push(option.into());
+        self
+    }
+
+    /// Compiles the kernel for `device` and loads it, unless this process has done so before.
+    #[track_caller]
+    pub fn build(self, device: Device) -> Result<Kernel> {
+        let (site, key) = (Site::here("Kernel::new"), (self, device));
+        if let Some(kernel) = LOADED.lock().get(&key) {
+            return Ok(kernel.clone());
+        }
+        let gpu = Gpu::new(device, site)?;
+        let capability = cuda::properties(device)?.compute_capability;
+        let Compiled { cubin, symbol, signature } = key.0.compile(capability, site)?;
+        let handle = KernelHandle::load(gpu, cubin.leak(), &symbol, site)?;
+        let kernel =
+            Kernel(Box::leak(Box::new(Loaded { name: key.0.name.clone(), handle, signature })));
+        Ok(LOADED.lock().entry(key).or_insert(kernel).clone())
+    }
+
+    /// Compiles the kernel for a compute capability such as `(9, 0)`, and only says whether that
+    /// worked. It needs the `cuda` feature but no GPU, so it suits CI.
+    #[track_caller]
+    pub fn check(&self, capability: (u32, u32)) -> Result<()> {
+        self.compile(capability, Site::here("KernelBuilder::check")).map(drop)
+    }
+
+    pub(super) fn compile(&self, (major, minor): (u32, u32), site: Site) -> Result<Compiled> {
+        let nvrtc = compiler(site)?;
+        let mut options = vec!["--no-source-include".to_owned()];
+        for (default, flags) in [
+            (format!("-arch=sm_{major}{minor}"), ["-arch", "--gpu-arch"]),
+            ("-std=c++20".to_owned(), ["-std", "--std"]),
+        ] {
+            let is_given =
+                self.options.iter().any(|own| flags.iter().any(|flag| own.starts_with(flag)));
+            options.extend((!is_given).then_some(default));
+        }
+        options.extend(self.options.iter().cloned());
+        options.extend(nvrtc.headers.iter().map(|folder| format!("-I{}", folder.display())));
+        let (source, probe) = (format!("{}\n{PROBE}", self.source), probe_of(&self.name));
+        let recipe = format!("{:?}", (nvrtc.version, &options, &probe, HEADER, &source));
+        let folder = cache_folder().filter(|_| !self.reads_files());
+        let entry = folder.map(|folder| Entry::new(&folder.join("kernels"), &recipe));
+
+        let text = |text: &str| {
+            CString::new(text)
+                .map_err(|_| site.error(ErrorKind::InvalidArgument, "a text has a zero byte"))
+        };
+        let failed = |log: &str| {
+            site.error(ErrorKind::Compile, format!("{} does not compile:\n{log}\n", self.name))
+        };
+        let (cubin, symbols) = match entry.as_ref().and_then(Entry::read) {
+            Some(output) => output,
+            None => {
+                let options =
+                    options.iter().map(|option| text(option)).collect::<Result<Vec<_>>>()?;
+                let unit = Unit {
+                    source: &text(&source)?,
+                    header: (c"flodl.cuh", &text(HEADER)?),
+                    names: &[&text(&self.name)?, &text(&probe)?],
+                    options: &Vec::from_iter(options.iter().map(CString::as_c_str)),
+                };
+                let output = nvrtc.compile(&unit).map_err(|log| failed(&log))?;
+                let _ = entry.map(|entry| entry.write(&output));
+                output
+            }
+        };
+        ensure!(!cubin.is_empty(), site, Compile, "the options leave no machine code");
+        let signature = symbols.get(1).and_then(|probe| Signature::from_probe(probe));
+        let signature = signature.ok_or_else(|| failed("its parameters cannot be told"))?;
+        Ok(Compiled { cubin, symbol: text(&symbols[0])?, signature })
+    }
+
+    /// Whether it may include files of the user's, of whose changes the cache would know nothing.
+    fn reads_files(&self) -> bool {
+        let flags = ["-I", "-include", "--include", "--pre-include"];
+        let mut includes = self.source.lines().filter_map(|line| {
+            Some(
+                line.trim_start()
+                    .strip_prefix('#')?
+                    .trim_start()
+                    .strip_prefix("include")?
+                    .trim_start(),
+            )
+        });
+        includes.any(|file| !file.starts_with('<') || file.starts_with("</"))
+            || self.options.iter().any(|option| flags.iter().any(|flag| option.starts_with(flag)))
+    }
+}

@@ -1,0 +1,77 @@
+//! Compiling, loading and launching a kernel.
+
+use std::ffi::CStr;
+use std::mem::MaybeUninit;
+
+use flodl_sys::{self as sys, Nvrtc, flodl_kernel};
+
+use super::{Gpu, exclude_captures};
+use crate::error::{ErrorKind, Result, Site};
+use crate::raw::status::check;
+use crate::raw::{Handle, List, Op, ToValue, library};
+
+pub fn compiler(site: Site) -> Result<&'static Nvrtc> {
+    library(site)?.nvrtc().map_err(|cause| site.error(ErrorKind::CudaUnavailable, cause))
+}
+
+/// What one parameter of a kernel is given.
+pub enum Binding<'a> {
+    /// A number in the low bytes, or zero for a null pointer.
+    Bits(u64),
+    Read(&'a Handle),
+    Written(&'a Handle),
+}
+
+/// A kernel on a GPU, for the life of the process.
+#[derive(Debug)]
+pub struct KernelHandle {
+    pub gpu: Gpu,
+    pub limits: flodl_kernel,
+}
+
+impl KernelHandle {
+    /// `cubin` must be the compiler's output.
+    pub fn load(gpu: Gpu, cubin: &'static [u8], symbol: &CStr, site: Site) -> Result<Self> {
+        let (_no_capture, mut limits) = (exclude_captures(), MaybeUninit::uninit());
+        let (load, cubin) = (gpu.api.kernel_load, cubin.as_ptr().cast());
+        // SAFETY: the device exists, the code stays, and success fills every field.
+        unsafe {
+            check(load(gpu.index, cubin, symbol.as_ptr(), limits.as_mut_ptr()), site)?;
+            Ok(Self { gpu, limits: limits.assume_init() })
+        }
+    }
+
+    /// `shape` is the blocks and the threads along three axes each, and the dynamic shared memory.
+    ///
+    /// # Safety
+    ///
+    /// There must be a binding for each parameter, and the kernel must keep within them.
+    pub unsafe fn launch(
+        &self,
+        shape: [usize; 7],
+        bindings: &[Binding<'_>],
+        site: Site,
+    ) -> Result<()> {
+        static LAUNCH: Op = Op::new("flodl::launch");
+        let (mut read, mut written, mut words) = (Vec::new(), Vec::new(), Vec::new());
+        for binding in bindings {
+            let (kind, bits) = match *binding {
+                Binding::Bits(bits) => (sys::FLODL_ARGUMENT_NUMBER, bits),
+                Binding::Read(tensor) => {
+                    read.push(tensor);
+                    (sys::FLODL_ARGUMENT_READ, 0)
+                }
+                Binding::Written(tensor) => {
+                    tensor.note_write(site)?;
+                    written.push(tensor);
+                    (sys::FLODL_ARGUMENT_WRITTEN, 0)
+                }
+            };
+            words.extend([kind as isize, bits as isize]);
+        }
+        let (device, read, written) = (self.gpu.device(), List::of(read), List::of(written));
+        let args: [&dyn ToValue; 6] =
+            [&self.limits.handle, &device, &shape, &read, &written, &&words[..]];
+        LAUNCH.call(site, &args.map(ToValue::to_value))
+    }
+}
