@@ -14,6 +14,8 @@ mod device;
 mod dtype;
 mod environment;
 mod error;
+#[cfg(feature = "event-camera")]
+pub mod event_camera;
 pub mod io;
 pub mod metrics;
 mod module;
@@ -23,9 +25,13 @@ pub mod optim;
 mod ordering;
 pub mod profile;
 mod raw;
+#[cfg(any(feature = "event-camera", feature = "signal"))]
+mod require;
 mod resume;
 mod scalar;
 mod setters;
+#[cfg(feature = "signal")]
+pub mod signal;
 mod tensor;
 pub mod testing;
 mod text;
