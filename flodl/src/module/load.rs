@@ -15,6 +15,7 @@ use crate::tensor::Tensor;
 #[derive(Clone, Debug, Default)]
 pub struct LoadOptions {
     partial: bool,
+    assign: bool,
     renames: Vec<(String, String)>,
 }
 
@@ -22,6 +23,10 @@ impl LoadOptions {
     setters! {
         /// Whether what fits is loaded even if something does not; false unless set.
         partial: bool;
+        /// Whether the model takes over the given tensors' memory, and shares it with them from then
+        /// on; false unless set. It still copies one that has another dtype, device or layout than
+        /// its own, or whose memory it has already. See [`init::skip`](crate::nn::init::skip).
+        assign: bool;
     }
 
     /// Gives keys that start with `from` the start `to` instead. Either may be empty, and only the
@@ -43,7 +48,7 @@ impl LoadOptions {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LoadReport {
-    /// These were copied into the model.
+    /// These were put into the model.
     pub loaded: Vec<String>,
     /// The model has these, and they were not given. A tied weight needs only one of its keys.
     pub missing: Vec<String>,
@@ -111,13 +116,29 @@ pub(super) fn load<M: Module + ?Sized>(
 
     no_grad(|| {
         // A view of the model's own memory would change, or overlap, while it is being written.
-        let storages: HashSet<_> = own.iter().map(|(_, own)| own.0.facts().storage).collect();
+        let mut storages: HashSet<_> = own.iter().map(|(_, own)| own.0.facts().storage).collect();
         for (_, source) in
             copies.iter_mut().filter(|(_, source)| storages.contains(&source.0.facts().storage))
         {
             *source = source.copy()?;
         }
-        copies.iter().try_for_each(|(target, source)| aten!(site => "copy_", target, source))
+        copies.iter().try_for_each(|(target, source)| {
+            if options.assign
+                && can_stand_in(source, target, site)?
+                && storages.insert(source.0.facts().storage)
+            {
+                target.0.set_data(&source.0, site)
+            } else {
+                aten!(site => "copy_", target, source)
+            }
+        })
     })?;
     Ok(report)
+}
+
+fn can_stand_in(source: &Tensor, target: &Tensor, site: Site) -> Result<bool> {
+    // A tensor made in inference mode could not be trained.
+    let is_inference: bool = aten!(site => "is_inference", source)?;
+    Ok(!is_inference
+        && (source.options(), source.strides()) == (target.options(), target.strides()))
 }

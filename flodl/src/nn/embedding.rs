@@ -1,11 +1,12 @@
 //! A table of vectors.
 
+use super::init::{filled, normal};
 use super::layer::layers;
 use crate::error::{Site, ensure};
 use crate::raw::aten;
 use crate::setters::setters;
 use crate::tensor::Valid;
-use crate::{Module, Parameter, Result, Tensor, TensorOptions};
+use crate::{Module, Parameter, Result, Tensor};
 
 /// Looks up a row for each index: from `[...]` to `[..., width]`. The rows start standard normal.
 ///
@@ -68,7 +69,8 @@ impl EmbeddingBuilder {
     #[track_caller]
     pub fn build(self) -> Result<Embedding> {
         let Self { shape, padding_idx } = self;
-        let values = Tensor::randn(&shape, TensorOptions::default())?;
+        let weight = filled(&shape, 0.0)?;
+        normal(&weight, 0.0, 1.0)?;
         if let Some(row) = padding_idx {
             let (site, rows) = (Site::here("Embedding::new"), shape[0]);
             ensure!(
@@ -77,8 +79,8 @@ impl EmbeddingBuilder {
                 Index,
                 "the padding index is {row}, and there are {rows} rows"
             );
-            values.select(0, row as isize)?.zero_()?;
+            weight.detach()?.select(0, row as isize)?.zero_()?;
         }
-        Ok(Embedding { weight: Parameter::new(values)?, padding_idx })
+        Ok(Embedding { weight, padding_idx })
     }
 }

@@ -8,9 +8,12 @@
 //! # Ok::<(), flodl::Error>(())
 //! ```
 
+use std::cell::Cell;
 use std::f64::consts::SQRT_2;
 
 use crate::error::{Site, ensure};
+use crate::on_drop::OnDrop;
+use crate::raw::Handle;
 use crate::{DType, Parameter, Result, Tensor, TensorOptions};
 
 /// What makes up for the way in which an activation shrinks its input's spread.
@@ -40,6 +43,28 @@ pub enum Fan {
     Out,
 }
 
+thread_local! {
+    static SKIPPING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `build` without drawing first values, for a model whose weights are about to be loaded.
+///
+/// On this thread, the random functions of this module do nothing meanwhile. A layer's weights that
+/// would be random are zeros, which take next to no memory until they are written.
+///
+/// ```
+/// # use flodl::{LoadOptions, Module, nn::{Linear, init}};
+/// # let weights = Linear::new(512, 512)?.state_dict()?;
+/// let layer = init::skip(|| Linear::new(512, 512))?;
+/// layer.load_state_dict_with(&weights, &LoadOptions::default().assign(true))?;
+/// # Ok::<(), flodl::Error>(())
+/// ```
+pub fn skip<R>(build: impl FnOnce() -> R) -> R {
+    let before = SKIPPING.replace(true);
+    let _restore = OnDrop(|| SKIPPING.set(before));
+    build()
+}
+
 /// One value everywhere.
 #[track_caller]
 pub fn constant(tensor: &Tensor, value: f64) -> Result<()> {
@@ -49,13 +74,13 @@ pub fn constant(tensor: &Tensor, value: f64) -> Result<()> {
 /// Uniform on [`low`, `high`).
 #[track_caller]
 pub fn uniform(tensor: &Tensor, low: f64, high: f64) -> Result<()> {
-    tensor.detach()?.uniform_(low, high)
+    if SKIPPING.get() { Ok(()) } else { tensor.detach()?.uniform_(low, high) }
 }
 
 /// Normal.
 #[track_caller]
 pub fn normal(tensor: &Tensor, mean: f64, std: f64) -> Result<()> {
-    tensor.detach()?.normal_(mean, std)
+    if SKIPPING.get() { Ok(()) } else { tensor.detach()?.normal_(mean, std) }
 }
 
 /// Normal, but only within [`low`, `high`], which are values and not deviations.
@@ -68,6 +93,9 @@ pub fn trunc_normal(tensor: &Tensor, mean: f64, std: f64, low: f64, high: f64) -
         InvalidArgument,
         "got a deviation of {std} within [{low}, {high}]"
     );
+    if SKIPPING.get() {
+        return Ok(());
+    }
     // A uniform draw between the bounds' error functions, taken back through its inverse.
     let bounds = [low, high].map(|bound| (bound - mean) / (std * SQRT_2));
     let bounds = Tensor::from_slice(&bounds, &[2])?.erf()?.to_vec::<f64>()?;
@@ -109,6 +137,9 @@ pub fn kaiming_normal(weight: &Tensor, fan: Fan, gain: Gain) -> Result<()> {
 #[track_caller]
 pub fn orthogonal(weight: &Tensor, gain: Gain) -> Result<()> {
     fans(weight, Site::here("orthogonal"))?;
+    if SKIPPING.get() {
+        return Ok(());
+    }
     let [rows, columns] = weight.detach()?.flatten(1, -1)?.dims()?;
     let upright = |x: Tensor| if rows < columns { x.transpose(0, 1) } else { Ok(x) };
     let dtype = if weight.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
@@ -148,7 +179,10 @@ pub(super) fn scaled(shape: &[usize], fan: f64) -> Result<Parameter> {
 
 #[track_caller]
 pub(super) fn filled(shape: &[usize], value: f64) -> Result<Parameter> {
-    Parameter::new(Tensor::full(shape, value, TensorOptions::default())?)
+    Parameter::new(match SKIPPING.get() && value == 0.0 {
+        true => Tensor(Handle::lazy_zeros(shape, DType::F32, Site::here("init::skip"))?),
+        false => Tensor::full(shape, value, TensorOptions::default())?,
+    })
 }
 
 /// The same if it is `wanted`.

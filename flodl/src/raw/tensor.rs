@@ -133,13 +133,25 @@ impl Handle {
         unsafe { check(copy(self.as_ptr(), destination.as_mut_ptr().cast()), site) }
     }
 
+    /// Zeros on the CPU. Many of them take no memory, and no time, until they are written.
+    pub fn lazy_zeros(shape: &[usize], dtype: DType, site: Site) -> Result<Self> {
+        let tensor: Self = aten!(site => "empty.memory_format", shape, dtype)?;
+        let Facts { address, numel, .. } = tensor.facts();
+        if numel > 0 {
+            let start = std::ptr::with_exposed_provenance_mut(address);
+            // SAFETY: nothing else holds the tensor, whose storage has that many bytes from malloc.
+            clear(unsafe { std::slice::from_raw_parts_mut(start, numel * dtype.size()) });
+        }
+        Ok(tensor)
+    }
+
     /// A new vector of bytes on the CPU, as `fill` leaves them.
     pub fn of_bytes(
         len: usize,
         site: Site,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<Self> {
-        let bytes: Self = aten!(site => "zeros", [len], DType::U8)?;
+        let bytes = Self::lazy_zeros(&[len], DType::U8, site)?;
         let start = std::ptr::with_exposed_provenance_mut(bytes.facts().address);
         match len {
             0 => fill(&mut [])?,
@@ -180,6 +192,27 @@ impl Handle {
         observe::note_new_state();
         // SAFETY: both tensors are alive, and nothing borrows their sizes.
         unsafe { check((loaded().tensor_set_data)(self.as_ptr(), data.as_ptr()), site) }
+    }
+}
+
+/// Zeroes memory from malloc. Whole pages go back to the kernel instead, which gives zeroed ones at
+/// their next use: huge ones if it can, since a fault for each 4 KiB costs more than filling them.
+fn clear(bytes: &mut [MaybeUninit<u8>]) {
+    #[repr(align(4096))]
+    struct Page(#[expect(dead_code)] [MaybeUninit<u8>; 4096]);
+    const FEWEST_PAGES: usize = 64;
+
+    // SAFETY: any bytes, set or not, make a page.
+    let (before, pages, after) = unsafe { bytes.align_to_mut::<Page>() };
+    let (start, len) = (pages.as_mut_ptr().cast(), size_of_val(pages));
+    // SAFETY: the pages are borrowed whole, and this only changes what they hold.
+    let advise = |advice| unsafe { libc::madvise(start, len, advice) } == 0;
+    if pages.len() >= FEWEST_PAGES && advise(libc::MADV_DONTNEED) {
+        advise(libc::MADV_HUGEPAGE);
+        before.fill(MaybeUninit::new(0));
+        after.fill(MaybeUninit::new(0));
+    } else {
+        bytes.fill(MaybeUninit::new(0));
     }
 }
 
