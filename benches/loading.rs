@@ -1,0 +1,82 @@
+//! Loads GPT-2 once, and prints the time and the growth of resident memory at its peak, as JSON.
+//!
+//! `compare_loading.py` runs it beside Python, each time in a new process.
+
+#[path = "../examples/support/command.rs"]
+#[expect(dead_code, reason = "there is no --device")]
+mod command;
+#[path = "../examples/support/config.rs"]
+mod config;
+#[path = "../examples/support/hub.rs"]
+mod hub;
+#[path = "../examples/gpt2/model.rs"]
+#[expect(dead_code, reason = "nothing is generated")]
+mod model;
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use clap::{Parser, ValueEnum};
+use flodl::prelude::*;
+
+use command::{Fallible, exit_code};
+use hub::Repository;
+use model::{Cache, Gpt2};
+
+#[derive(Parser)]
+struct Args {
+    /// How far to go
+    #[arg(long, default_value = "model")]
+    until: Goal,
+    /// A folder, or a name on the Hugging Face Hub
+    #[arg(long, default_value = "openai-community/gpt2")]
+    model: PathBuf,
+    /// Cargo passes this
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Goal {
+    /// The file's tensors
+    Tensors,
+    /// The example's model
+    Model,
+    /// The model's scores after one token
+    Scores,
+}
+
+fn bytes(field: &str) -> Fallible<u64> {
+    let status = fs::read_to_string("/proc/self/status")?;
+    let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"));
+    Ok(1024 * line.ok_or("the kernel does not report memory")?.trim().parse::<u64>()?)
+}
+
+fn run(args: &Args) -> Fallible<()> {
+    // Downloading, and loading libtorch, stay outside the measurement.
+    let repository = Repository::open(&args.model)?;
+    let file = repository.find(&["model.safetensors"])?;
+    repository.find(&["config.json"])?;
+    let token = Tensor::zeros(&[1, 1], DType::I64.into())?;
+
+    let (before, start) = (bytes("VmRSS:")?, Instant::now());
+    // The clock stops before the result is freed.
+    let elapsed = match args.until {
+        Goal::Tensors => flodl::io::read(file).map(|_tensors| start.elapsed())?,
+        Goal::Model => Gpt2::load(&repository, Device::Cpu).map(|_model| start.elapsed())?,
+        Goal::Scores => {
+            let model = Gpt2::load(&repository, Device::Cpu)?;
+            no_grad(|| model.lm_head.forward(&model.forward(&token, &mut Cache::default())?))?;
+            start.elapsed()
+        }
+    };
+    let (seconds, peak) = (elapsed.as_secs_f64(), bytes("VmHWM:")? - before);
+    Ok(writeln!(io::stdout(), "{}", serde_json::json!({ "seconds": seconds, "peak": peak }))?)
+}
+
+fn main() -> ExitCode {
+    exit_code(run(&Args::parse()))
+}
