@@ -55,8 +55,15 @@ def resident(field: str) -> int:
     return 1024 * int(Path("/proc/self/status").read_text().split(field)[1].split()[0])
 
 
-def measure(work: Callable[[], object]) -> dict[str, float]:
+def wake_memory(file: Path) -> None:
+    """Fills memory and frees it. A virtual machine's host may have taken idle pages away."""
+    subprocess.run([sys.executable, "-c", f"b'x' * {3 * file.stat().st_size}"], check=True)
+
+
+def measure(case: str, file: Path) -> dict[str, float]:
+    work = prepare(case, file)
     torch.zeros(1)
+    wake_memory(file)
     before, start = resident("VmRSS:"), time.perf_counter()
     _kept = work()
     return {"seconds": time.perf_counter() - start, "peak": resident("VmHWM:") - before}
@@ -74,7 +81,7 @@ def main() -> None:
             args.model = Path(hf_hub_download("openai-community/gpt2", name)).parent
     file = args.model / "model.safetensors"
     if args.case:
-        print(json.dumps(measure(prepare(args.case, file))))
+        print(json.dumps(measure(args.case, file)))
         return
 
     cargo = ["cargo", "bench", "--quiet", "--bench", "loading", "--"]
@@ -85,6 +92,8 @@ def main() -> None:
     size = len(file.read_bytes())  # which also fills the page cache
     for _ in range(args.runs):
         for name, command in commands.items():
+            if name in FLODL:  # Python does it itself, after its slow imports.
+                wake_memory(file)
             runs[name].append(
                 json.loads(subprocess.check_output([*command, "--model", args.model]))
             )
