@@ -19,6 +19,8 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 FLODL = {
+    "flodl `ReadOptions::map`": "mapped",
+    "flodl `ReadOptions::map`, every tensor summed": "touched",
     "flodl `io::read`": "tensors",
     "flodl `Gpt2::load`": "model",
     "flodl `Gpt2::load`, one token": "scores",
@@ -76,9 +78,10 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=7)
     parser.add_argument("--case", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    model = args.model or "openai-community/gpt2"
     if not args.model:
         for name in ("config.json", "model.safetensors"):
-            args.model = Path(hf_hub_download("openai-community/gpt2", name)).parent
+            args.model = Path(hf_hub_download(model, name)).parent
     file = args.model / "model.safetensors"
     if args.case:
         print(json.dumps(measure(args.case, file)))
@@ -86,17 +89,16 @@ def main() -> None:
 
     cargo = ["cargo", "bench", "--quiet", "--bench", "loading", "--"]
     flodl = [str(args.binary.resolve())] if args.binary else cargo
-    commands = {name: [*flodl, "--until", goal] for name, goal in FLODL.items()}
-    commands |= {name: [sys.executable, __file__, "--case", case] for name, case in PYTHON.items()}
+    commands = {name: [*flodl, "--model", model, "--until", goal] for name, goal in FLODL.items()}
+    python = [sys.executable, __file__, "--model", args.model]
+    commands |= {name: [*python, "--case", case] for name, case in PYTHON.items()}
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
     size = len(file.read_bytes())  # which also fills the page cache
     for _ in range(args.runs):
         for name, command in commands.items():
             if name in FLODL:  # Python does it itself, after its slow imports.
                 wake_memory(file)
-            runs[name].append(
-                json.loads(subprocess.check_output([*command, "--model", args.model]))
-            )
+            runs[name].append(json.loads(subprocess.check_output(command)))
 
     print("| | median, ms | range, ms | peak memory / file |\n|---|---|---|---|")
     for name, results in runs.items():

@@ -20,6 +20,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::{Parser, ValueEnum};
+use flodl::io::ReadOptions;
 use flodl::prelude::*;
 
 use command::{Fallible, exit_code};
@@ -41,7 +42,11 @@ struct Args {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Goal {
-    /// The file's tensors
+    /// The file's tensors, mapped
+    Mapped,
+    /// Those, each summed
+    Touched,
+    /// The file's tensors, copied
     Tensors,
     /// The example's model
     Model,
@@ -65,6 +70,14 @@ fn run(args: &Args) -> Fallible<()> {
     let (before, start) = (bytes("VmRSS:")?, Instant::now());
     // The clock stops before the result is freed.
     let elapsed = match args.until {
+        Goal::Mapped | Goal::Touched => {
+            // SAFETY: nothing writes to the model while it is being measured.
+            let tensors = unsafe { ReadOptions::default().map(file) }?;
+            if matches!(args.until, Goal::Touched) {
+                tensors.iter().try_for_each(|(_, tensor)| tensor.sum(..).map(drop))?;
+            }
+            start.elapsed()
+        }
         Goal::Tensors => flodl::io::read(file).map(|_tensors| start.elapsed())?,
         Goal::Model => Gpt2::load(&repository, Device::Cpu).map(|_model| start.elapsed())?,
         Goal::Scores => {

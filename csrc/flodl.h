@@ -150,6 +150,11 @@ flodl_storage* flodl_storage_retain_weak(flodl_tensor* tensor);  // null if it h
 void flodl_storage_release_weak(flodl_storage* storage);
 size_t flodl_storage_holders(flodl_storage* storage);
 
+// ---- map.cpp
+
+// A vector of bytes over a private mapping of part of an open file. `size` is not zero.
+flodl_error* flodl_tensor_map(int32_t file, uint64_t offset, size_t size, flodl_tensor** out);
+
 // ---- copy.cpp
 
 // memcpy, on libtorch's threads.

@@ -8,6 +8,8 @@ mod config;
 mod folder;
 #[path = "support/hub.rs"]
 mod hub;
+#[path = "support/images.rs"]
+mod images;
 #[path = "resnet/model.rs"]
 mod model;
 #[path = "resnet/preprocess.rs"]

@@ -39,7 +39,7 @@ def main() -> None:
     layers -= {name[:-2] for name in aliases} | {"ChannelDropout"}
     wanted = {
         "operations and losses": (tensor - NOT_OPERATIONS) | pages("nn/fn.*"),
-        "initialisers": {f"init::{name}" for name in pages("nn/init/fn.*")},
+        "initialisers": {f"init::{name}" for name in pages("nn/init/fn.*") - {"skip"}},
         "layers": layers | aliases,
         "optimizers": pages("optim/type.*") - {"State"},
         "schedules": {f"Schedule::{name}" for name in curves},

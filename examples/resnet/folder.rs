@@ -1,15 +1,9 @@
 //! Finding the images in a folder that has a sub-folder for each class.
 
-use std::fs::{self, File};
-use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use image::ImageFormat;
-
 use crate::command::Fallible;
-
-/// What systems leave in folders, besides names that begin with a dot.
-const LITTER: [&str; 4] = ["Thumbs.db", "desktop.ini", "__MACOSX", "@eaDir"];
+use crate::images::{entries, is_image};
 
 #[derive(Default)]
 pub struct Samples {
@@ -56,19 +50,6 @@ impl ImageFolder {
     }
 }
 
-/// What a person put in the folder, in order.
-fn entries(folder: &Path) -> Fallible<Vec<PathBuf>> {
-    let list = || fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect();
-    let listed: io::Result<Vec<_>> = list();
-    let mut names = listed.map_err(|error| format!("{}: {error}", folder.display()))?;
-    names.retain(|name| {
-        !name.as_encoded_bytes().starts_with(b".")
-            && !LITTER.iter().any(|litter| name.eq_ignore_ascii_case(litter))
-    });
-    names.sort();
-    Ok(names.iter().map(|name| folder.join(name)).collect())
-}
-
 /// At any depth.
 fn files(folder: &Path) -> Fallible<Vec<PathBuf>> {
     let mut all = Vec::new();
@@ -76,13 +57,4 @@ fn files(folder: &Path) -> Fallible<Vec<PathBuf>> {
         all.extend(if path.is_dir() { files(&path)? } else { vec![path] });
     }
     Ok(all)
-}
-
-/// A damaged file with an image's name counts, so that it is reported and not passed over.
-fn is_image(path: &Path) -> bool {
-    let mut start = Vec::new();
-    ImageFormat::from_path(path).is_ok()
-        || path.is_file()
-            && File::open(path).and_then(|file| file.take(16).read_to_end(&mut start)).is_ok()
-            && image::guess_format(&start).is_ok()
 }

@@ -6,8 +6,9 @@
 use std::path::Path;
 
 use flodl::{Error, ErrorKind, Result, Tensor};
-use image::{DynamicImage, ImageDecoder, ImageReader, ImageResult, RgbImage};
 use serde::Deserialize;
+
+use crate::images::decode;
 
 /// The bits after the point in a weight.
 const PRECISION: u32 = 22;
@@ -45,7 +46,7 @@ impl Preprocess {
             let message = format!("{}: {}", path.display(), why.to_string());
             Error::new(ErrorKind::Format, "reading an image", message)
         };
-        let image = decode(path).map_err(|error| fault(&error))?;
+        let image = decode(path).map_err(|error| fault(&error))?.into_rgb8();
         let (width, height) = (image.width() as usize, image.height() as usize);
         if image.is_empty() {
             return Err(fault(&"it has no pixels"));
@@ -58,17 +59,6 @@ impl Preprocess {
             scale_and_turn(&scale_and_turn(image.as_chunks().0, width, &across), height, &down);
         Tensor::from_slice(pixels.as_flattened(), &[size, size, 3])?.permute(&[2, 0, 1])
     }
-}
-
-/// Upright, in 8-bit colour without transparency. The content tells the format.
-fn decode(path: &Path) -> ImageResult<RgbImage> {
-    let mut decoder = ImageReader::open(path)?.with_guessed_format()?.into_decoder()?;
-    // A header's claim must not be allocated unseen.
-    image::Limits::default().reserve(decoder.total_bytes())?;
-    let orientation = decoder.orientation()?;
-    let mut image = DynamicImage::from_decoder(decoder)?;
-    image.apply_orientation(orientation);
-    Ok(image.into_rgb8())
 }
 
 /// Makes one pixel from those of a row that begin at `start`.

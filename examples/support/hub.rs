@@ -64,10 +64,13 @@ impl Repository {
 
     /// All of the model's tensors, on the CPU, with the floating-point ones as `f32`.
     pub fn weights(&self) -> Fallible<Vec<(String, Tensor)>> {
-        let path = match self {
-            Self::Folder(folder) => folder.clone(),
-            Self::Hub(_) => self.find(&["model.safetensors", "pytorch_model.bin"])?,
-        };
-        Ok(ReadOptions::default().dtype(DType::F32).read(path)?)
+        let options = ReadOptions::default().dtype(DType::F32);
+        Ok(match self {
+            Self::Folder(folder) => options.read(folder)?,
+            // SAFETY: the Hub's clients name a cached file by its content, and never change it.
+            Self::Hub(_) => {
+                unsafe { options.map(self.find(&["model.safetensors", "pytorch_model.bin"])?) }?
+            }
+        })
     }
 }

@@ -36,6 +36,8 @@ function_table! {
         fn storage_release_weak(storage: *mut flodl_storage);
         fn storage_holders(storage: *mut flodl_storage) -> usize;
 
+        fn tensor_map(file: i32, offset: u64, size: usize, out: *mut *mut flodl_tensor) -> Status;
+
         fn copy_bytes(to: *mut c_void, from: *const c_void, count: usize) -> Status;
 
         fn set_requires_grad(tensor: *mut flodl_tensor, required: bool) -> Status;

@@ -20,5 +20,7 @@ pub use cache_folder::cache_folder;
 pub use functions::{Core, Cuda};
 pub use load::{Library, LoadError, library};
 pub use nvrtc::{Nvrtc, Unit};
-pub use platform::{at_exit, has_nvidia_driver, peak_resident_memory, sleep_precisely};
+pub use platform::{
+    at_exit, clear_lazily, has_nvidia_driver, peak_resident_memory, sleep_precisely,
+};
 pub use types::*;

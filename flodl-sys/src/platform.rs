@@ -3,6 +3,7 @@
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::fs::File;
 use std::io::{self, Write};
+use std::mem::MaybeUninit;
 use std::os::fd::{FromRawFd, IntoRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -31,6 +32,27 @@ pub fn peak_resident_memory() -> Option<usize> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
     Some(line.split_whitespace().next()?.parse::<usize>().ok()? << 10)
+}
+
+/// Zeroes memory from malloc. Whole pages go back to the kernel instead, which gives zeroed ones at
+/// their next use: huge ones if it can, since a fault for each 4 KiB costs more than filling them.
+pub fn clear_lazily(bytes: &mut [MaybeUninit<u8>]) {
+    #[repr(align(4096))]
+    struct Page(#[expect(dead_code)] [MaybeUninit<u8>; 4096]);
+    const FEWEST_PAGES: usize = 64;
+
+    // SAFETY: any bytes, set or not, make a page.
+    let (before, pages, after) = unsafe { bytes.align_to_mut::<Page>() };
+    let (start, len) = (pages.as_mut_ptr().cast(), size_of_val(pages));
+    // SAFETY: the pages are borrowed whole, and this only changes what they hold.
+    let advise = |advice| unsafe { libc::madvise(start, len, advice) } == 0;
+    if pages.len() >= FEWEST_PAGES && advise(libc::MADV_DONTNEED) {
+        advise(libc::MADV_HUGEPAGE);
+        before.fill(MaybeUninit::new(0));
+        after.fill(MaybeUninit::new(0));
+    } else {
+        bytes.fill(MaybeUninit::new(0));
+    }
 }
 
 /// A loaded shared object. It stays for the life of the process.

@@ -35,6 +35,8 @@ pub mod signal;
 mod tensor;
 pub mod testing;
 mod text;
+#[cfg(any(feature = "event-camera", feature = "signal"))]
+mod vectors;
 
 pub use flodl_derive::Module;
 pub use half::{bf16, f16};

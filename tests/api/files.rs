@@ -318,6 +318,26 @@ fn a_partial_load_reports_what_it_left_and_a_failed_one_changes_nothing() -> Res
 }
 
 #[test]
+fn mapped_tensors_outlive_their_file_and_do_not_write_to_it() -> Result<()> {
+    let (folder, large) = (Folder::new(), Tensor::arange(0, 50_001, 1, Default::default())?);
+    let named =
+        [("a", large.copy()?), ("b", large.narrow(0, 1, 3)?), ("c", large.to_dtype(DType::I16)?)];
+    let (named, path) =
+        (named.map(|(key, tensor)| (key.to_owned(), tensor)), folder.path("mapped"));
+    io::write_safetensors(&path, &named)?;
+    // SAFETY: the file is only read, and then replaced as a whole.
+    let mapped = unsafe { ReadOptions::default().map(&path) }?;
+    assert!(fs::read_to_string("/proc/self/maps")?.contains(path.to_str().unwrap()));
+    mapped[0].1.neg_()?;
+    assert_same(io::read(&path)?, named.to_vec());
+    io::write_safetensors(&path, &[])?;
+    mapped[0].1.neg_()?;
+    assert_same(mapped, named.to_vec());
+    assert!(!fs::read_to_string("/proc/self/maps")?.contains(path.to_str().unwrap()));
+    Ok(())
+}
+
+#[test]
 fn a_write_that_fails_leaves_the_old_file_and_no_other() -> Result<()> {
     let folder = Folder::new();
     let path = folder.with(b"old");

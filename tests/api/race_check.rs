@@ -9,7 +9,7 @@ use crate::stalling::{assert_all, current, filled, stream};
 use crate::{assert_fails, child};
 
 /// Runs `test` with the check on, and a stream beside the default one.
-fn checked(test: impl FnOnce(&CudaStream) -> Result<()>) -> Result<()> {
+pub fn checked(test: impl FnOnce(&CudaStream) -> Result<()>) -> Result<()> {
     struct Restore(bool);
     impl Drop for Restore {
         fn drop(&mut self) {

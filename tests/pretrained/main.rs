@@ -7,6 +7,8 @@ mod command;
 mod config;
 #[path = "../../examples/support/hub.rs"]
 mod hub;
+#[path = "../../examples/support/images.rs"]
+mod images;
 
 mod assigning;
 mod embed;

@@ -5,7 +5,7 @@ use std::fmt;
 use flodl::{DType, Device, Error, ErrorKind, Result, Tensor};
 
 use super::cpu::Cpu;
-use super::draws::{Key, thresholds};
+use super::draws::Key;
 use super::gpu::Gpu;
 use super::sensor::{Interval, Layout, Pass, Sensor};
 use super::{Events, Settings};
@@ -55,10 +55,9 @@ impl EventCamera {
             Shape,
             "{shape:?} is not 1 to {MOST_PIXELS} pixels"
         );
-        let thresholds = Vec::from_iter((0..pixels).map(|pixel| thresholds(&settings, pixel)));
         let retina: Box<dyn Retina> = match device.is_cuda() {
-            true => Box::new(Exposed { sensor: Gpu::new(&thresholds, device)?, last: None }),
-            false => Box::new(Exposed { sensor: Cpu { thresholds }, last: None }),
+            true => Box::new(Exposed { sensor: Gpu::new(pixels, &settings, device)?, last: None }),
+            false => Box::new(Exposed { sensor: Cpu::new(pixels, &settings), last: None }),
         };
         let capacity = settings.first_capacity.unwrap_or(pixels).min(settings.most_capacity);
         Ok(Self {

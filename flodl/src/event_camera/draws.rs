@@ -12,6 +12,7 @@ pub(super) struct Key(pub u64);
 
 /// Within a sub-step, its own key decides whether noise fires.
 pub(super) const NOISE_TIMES: u64 = 0;
+const DRAWS: f64 = 4_294_967_296.0;
 
 impl Key {
     pub fn of_frame(seed: u64, frame: u64) -> Self {
@@ -28,7 +29,16 @@ impl Key {
 
     /// Two numbers in (0, 1): for OFF, and for ON.
     pub fn uniforms(self) -> [f64; 2] {
-        [self.0 as u32, (self.0 >> 32) as u32].map(|bits| (f64::from(bits) + 0.5) / 4_294_967_296.0)
+        [self.0 as u32, (self.0 >> 32) as u32].map(|bits| (f64::from(bits) + 0.5) / DRAWS)
+    }
+
+    /// For [`has_draw_below`](Self::has_draw_below), which then holds if a uniform is below `chance`.
+    pub fn bound_for(chance: f64) -> u64 {
+        (chance * DRAWS).ceil() as u64
+    }
+
+    pub fn has_draw_below(self, bound: u64) -> bool {
+        u64::from((self.0 as u32).min((self.0 >> 32) as u32)) < bound
     }
 }
 

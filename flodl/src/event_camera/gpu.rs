@@ -7,12 +7,12 @@ use std::ops::Range;
 use flodl::cuda::{Grid, Kernel, KernelBuilder};
 use flodl::{DType, Device, Result, Tensor};
 
-use super::Timing;
-use super::draws::NOISE_TIMES;
+use super::draws::{Key, NOISE_TIMES};
 use super::light::LINEAR;
 use super::sensor::{Interval, MOST_CROSSINGS, Pass, Sensor};
+use super::{Settings, Timing};
 
-const KERNELS: [&str; 3] = ["expose<uint8_t>", "expose<float>", "sense"];
+const KERNELS: [&str; 4] = ["draw_thresholds", "expose<uint8_t>", "expose<float>", "sense"];
 
 pub(super) struct Gpu {
     /// `[pixels, 2]`, OFF and ON.
@@ -37,11 +37,22 @@ fn kernel(name: &str) -> KernelBuilder {
 }
 
 impl Gpu {
-    pub fn new(thresholds: &[[f32; 2]], device: Device) -> Result<Self> {
-        let [expose_bytes, expose_floats, sense] = KERNELS.map(|name| kernel(name).build(device));
+    pub fn new(pixels: usize, settings: &Settings, device: Device) -> Result<Self> {
+        let [draw, expose_bytes, expose_floats, sense] =
+            KERNELS.map(|name| kernel(name).build(device));
+        let Settings { off_threshold, on_threshold, mismatch, seed, .. } = *settings;
+        // SAFETY: the kernel fills in a pair for each pixel.
+        let thresholds = unsafe {
+            let (pairs, key) =
+                (Tensor::empty(&[pixels, 2], device.into())?, Key::of_frame(seed, 0));
+            draw?.launch(
+                Grid::over(pixels),
+                &[&pairs, &pixels, &key.0, &off_threshold, &on_threshold, &mismatch],
+            )?;
+            pairs
+        };
         Ok(Self {
-            thresholds: Tensor::from_slice(thresholds.as_flattened(), &[thresholds.len(), 2])?
-                .to(device)?,
+            thresholds,
             table: Tensor::from_slice(&*LINEAR, &[LINEAR.len()])?.to(device)?,
             expose_bytes: expose_bytes?,
             expose_floats: expose_floats?,

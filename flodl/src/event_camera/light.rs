@@ -21,14 +21,13 @@ pub(super) struct Light {
 }
 
 impl Light {
-    /// From one channel or three.
+    /// From three channels, or from one that stands for all three.
     pub fn of<T: Copy>(channels: &[T], linear: impl Fn(T) -> f32) -> Self {
-        let luma = match *channels {
-            [red, green, blue] => {
-                0.2126 * linear(red) + 0.7152 * linear(green) + 0.0722 * linear(blue)
-            }
-            _ => linear(channels[0]),
+        let [red, green, blue] = match *channels {
+            [red, green, blue] => [red, green, blue].map(linear),
+            _ => [linear(channels[0]); 3],
         };
+        let luma = 0.2126 * red + 0.7152 * green + 0.0722 * blue;
         let lit = 255.0 * luma;
         Self { luma, level: if lit <= 20.0 { lit * (20_f32.ln() / 20.0) } else { lit.ln() } }
     }

@@ -2,6 +2,7 @@
 //!
 #![doc = include_str!("../../docs/event-camera.md")]
 
+mod block;
 mod camera;
 mod cpu;
 mod draws;

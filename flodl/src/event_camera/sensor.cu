@@ -1,4 +1,4 @@
-// The sensor, with a thread for each pixel. It follows `light.rs`, `draws.rs` and `cpu.rs` step by
+// The sensor, with a thread for each pixel. It follows `light.rs`, `draws.rs` and `block.rs` step by
 // step, and is compiled without fused multiply-adds so that it rounds as they do.
 
 #include <flodl.cuh>
@@ -22,11 +22,10 @@ __global__ void expose(const T* values, const float* table, const float2* thresh
   bool is_valid = true;
   for (int64_t pixel : flodl::indices(pixels)) {
     const T* own = values + pixel * channels;
-    float luma = linear(own[0], table, is_valid);
-    if (channels == 3) {
-      luma = 0.2126f * luma + 0.7152f * linear(own[1], table, is_valid) +
-             0.0722f * linear(own[2], table, is_valid);
-    }
+    const float red = linear(own[0], table, is_valid);
+    const float green = channels == 3 ? linear(own[1], table, is_valid) : red;
+    const float blue = channels == 3 ? linear(own[2], table, is_valid) : red;
+    const float luma = 0.2126f * red + 0.7152f * green + 0.0722f * blue;
     const float lit = 255.0f * luma;
     const float level = lit <= 20.0f ? lit * (2.9957323f / 20.0f) : float(log(double{lit}));
     frame[pixel] = {luma, level};
@@ -48,6 +47,19 @@ __device__ uint64_t field(uint64_t key, uint64_t value) {
 
 __device__ double uniform(uint64_t key, bool is_on) {
   return (double(uint32_t(is_on ? key >> 32 : key)) + 0.5) / 4294967296.0;
+}
+
+__global__ void draw_thresholds(float2* thresholds, int64_t pixels, uint64_t frame_key, float off,
+                                float on, float mismatch) {
+  for (int64_t pixel : flodl::indices(pixels)) {
+    const uint64_t key = field(frame_key, pixel);
+    const double radius = sqrt(-2.0 * log(uniform(key, false)));
+    const double angle = 6.283185307179586 * uniform(key, true);
+    const auto draw = [&](float nominal, double direction) {
+      return fmaxf(fmaxf(nominal + mismatch * float(radius * direction), nominal / 10.0f), 0.001f);
+    };
+    thresholds[pixel] = {draw(off, sin(angle)), draw(on, cos(angle))};
+  }
 }
 
 // A memory is a filter and a reference. `wanted` counts every event, with room or without.
@@ -76,8 +88,8 @@ __global__ void sense(const float2* thresholds, const float2* old_frame, const f
       const float luma = old_light.x + (new_light.x - old_light.x) * share;
       const float carried = filter - reference;
       if (cutoff > 0.0f) {
-        const float rate = 6.2831855f * (cutoff * (0.1f + 0.9f * luma)) * seconds;
-        filter += fminf(rate, 1.0f) * (level - filter);
+        const float time_constant = 1.0f / (6.2831855f * cutoff * (0.1f + 0.9f * luma));
+        filter += fminf(seconds / time_constant, 1.0f) * (level - filter);
       } else {
         filter = level;
       }

@@ -5,6 +5,7 @@
 mod archive;
 mod element;
 mod idx;
+mod map;
 mod numpy;
 mod object;
 mod pickle;
@@ -29,6 +30,7 @@ use std::path::Path;
 use crate::error::{Result, Site};
 use crate::setters::setters;
 use crate::{DType, Device, Tensor};
+use safetensors::{COPY, Fetch};
 use source::{Format, Source};
 
 /// Tensors and their keys, in order.
@@ -48,7 +50,7 @@ pub fn read(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
 pub(crate) fn read_with_notes(path: &Path, site: Site) -> Result<(Named, Notes)> {
     let source = Source { path, site };
     match source.open()? {
-        (file, Format::Safetensors) => safetensors::read(&source, file, Ok),
+        (file, Format::Safetensors) => safetensors::read(&source, file, COPY, Ok),
         _ => Err(source.malformed("is not a safetensors file")),
     }
 }
@@ -74,20 +76,25 @@ impl ReadOptions {
     /// [`read`], with these settings. Of safetensors, the host holds one tensor at a time.
     #[track_caller]
     pub fn read(self, path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
-        let site = Site::here("io::read");
-        let path = shards::weights_in(path.as_ref(), site)?;
+        self.read_by(COPY, path.as_ref(), Site::here("io::read"))
+    }
+
+    fn read_by(self, fetch: Fetch, path: &Path, site: Site) -> Result<Named> {
+        let path = shards::weights_in(path, site)?;
         let source = Source { path: &path, site };
         match source.open()? {
-            (file, Format::Index) => shards::read(&source, file, |shard| self.read_one(shard)),
-            _ => self.read_one(&source),
+            (file, Format::Index) => {
+                shards::read(&source, file, |shard| self.read_one(fetch, shard))
+            }
+            _ => self.read_one(fetch, &source),
         }
     }
 
-    fn read_one(self, source: &Source<'_>) -> Result<Named> {
+    fn read_one(self, fetch: Fetch, source: &Source<'_>) -> Result<Named> {
         let (file, format) = source.open()?;
         let tensors = match format {
             Format::Safetensors => {
-                return Ok(safetensors::read(source, file, |tensor| self.place(&tensor))?.0);
+                return Ok(safetensors::read(source, file, fetch, |tensor| self.place(&tensor))?.0);
             }
             Format::Zip => match archive::Archive::new(source, file)? {
                 archive if pytorch::folder(&archive).is_some() => {

@@ -42,10 +42,16 @@ const TYPES: [(Dtype, Stored); 16] = [
     (Dtype::F8_E5M2, Stored::Float8(5)),
 ];
 
+/// Gives the next so many bytes, which the file is known to have.
+pub(super) type Fetch = fn(&Source<'_>, &mut BufReader<File>, usize) -> Result<Tensor>;
+
+pub(super) const COPY: Fetch = |source, file, count| source.tensor_of(count, file, u64::MAX);
+
 /// Each tensor goes to `place` before the next is read.
 pub(super) fn read(
     source: &Source<'_>,
     mut file: BufReader<File>,
+    fetch: Fetch,
     place: impl Fn(Tensor) -> Result<Tensor>,
 ) -> Result<(Named, Notes)> {
     let length = source.length(&file)?;
@@ -76,8 +82,7 @@ pub(super) fn read(
     for (key, TensorInfo { dtype, shape, data_offsets: (start, end) }) in infos {
         let unknown = || source.malformed(format!("has {key} as {dtype:?}, which cannot be read"));
         let (_, stored) = TYPES.iter().find(|(known, _)| known == dtype).ok_or_else(unknown)?;
-        let elements =
-            stored.decode(source.tensor_of(end - start, &mut file, length)?, false, source)?;
+        let elements = stored.decode(fetch(source, &mut file, end - start)?, false, source)?;
         tensors.push((key, place(source.shaped(&elements, shape)?)?));
     }
 

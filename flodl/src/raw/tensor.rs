@@ -1,13 +1,15 @@
 //! An owned reference to a libtorch tensor.
 
+use std::fs::File;
 use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 
 use flodl_sys::{FLODL_VALUE_TENSOR, flodl_tensor, flodl_tensor_info};
 
 use super::observe::{self, Event};
 use super::status::check;
-use super::{ToValue, Value, WeakStorage, aten, device_from_code, loaded, slice};
+use super::{ToValue, Value, WeakStorage, aten, device_from_code, library, loaded, slice};
 use crate::device::Device;
 use crate::dtype::{DType, Element};
 use crate::error::{Result, Site, ensure};
@@ -140,7 +142,8 @@ impl Handle {
         if numel > 0 {
             let start = std::ptr::with_exposed_provenance_mut(address);
             // SAFETY: nothing else holds the tensor, whose storage has that many bytes from malloc.
-            clear(unsafe { std::slice::from_raw_parts_mut(start, numel * dtype.size()) });
+            let bytes = unsafe { std::slice::from_raw_parts_mut(start, numel * dtype.size()) };
+            flodl_sys::clear_lazily(bytes);
         }
         Ok(tensor)
     }
@@ -159,6 +162,21 @@ impl Handle {
             _ => fill(unsafe { std::slice::from_raw_parts_mut(start, len) })?,
         }
         Ok(bytes)
+    }
+
+    /// A vector over `len` bytes of a file, which are read at their first use. Writing to it does not
+    /// change the file.
+    ///
+    /// # Safety
+    ///
+    /// The file must have those bytes, unchanged, while the tensor lives.
+    pub unsafe fn mapped(file: &File, offset: u64, len: usize, site: Site) -> Result<Self> {
+        let (map, mut tensor) = (library(site)?.core.tensor_map, std::ptr::null_mut());
+        // SAFETY: the file is open, and success gives a count on a tensor.
+        unsafe {
+            check(map(file.as_raw_fd(), offset, len, &mut tensor), site)?;
+            Ok(Self::adopt(tensor).expect("a mapping is a tensor"))
+        }
     }
 
     pub fn check_slice<T: Element>(&self, len: usize, site: Site) -> Result<()> {
@@ -204,27 +222,6 @@ impl Handle {
         observe::note_new_state();
         // SAFETY: both tensors are alive, and nothing borrows their sizes.
         unsafe { check((loaded().tensor_set_data)(self.as_ptr(), data.as_ptr()), site) }
-    }
-}
-
-/// Zeroes memory from malloc. Whole pages go back to the kernel instead, which gives zeroed ones at
-/// their next use: huge ones if it can, since a fault for each 4 KiB costs more than filling them.
-fn clear(bytes: &mut [MaybeUninit<u8>]) {
-    #[repr(align(4096))]
-    struct Page(#[expect(dead_code)] [MaybeUninit<u8>; 4096]);
-    const FEWEST_PAGES: usize = 64;
-
-    // SAFETY: any bytes, set or not, make a page.
-    let (before, pages, after) = unsafe { bytes.align_to_mut::<Page>() };
-    let (start, len) = (pages.as_mut_ptr().cast(), size_of_val(pages));
-    // SAFETY: the pages are borrowed whole, and this only changes what they hold.
-    let advise = |advice| unsafe { libc::madvise(start, len, advice) } == 0;
-    if pages.len() >= FEWEST_PAGES && advise(libc::MADV_DONTNEED) {
-        advise(libc::MADV_HUGEPAGE);
-        before.fill(MaybeUninit::new(0));
-        after.fill(MaybeUninit::new(0));
-    } else {
-        bytes.fill(MaybeUninit::new(0));
     }
 }
 

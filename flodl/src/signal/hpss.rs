@@ -15,7 +15,7 @@ const CHUNK_POINTS: [usize; 2] = [1 << 19, 1 << 25];
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Hpss {
-    /// The frames, which must be centred.
+    /// The frames, which must be centred and overlap by half or more.
     pub stft: Stft,
     /// The odd sizes of the medians, in frames for the harmonic part and in bins for the percussive; 31
     /// each unless set.
@@ -87,6 +87,13 @@ impl Hpss {
             OP,
             InvalidArgument,
             "the frames must be centred, or the ends would be lost"
+        );
+        let Stft { frame, hop, .. } = self.stft;
+        require!(
+            hop <= frame / 2,
+            OP,
+            InvalidArgument,
+            "the hop is {hop}; with more than half a frame of {frame}, samples would be lost"
         );
         for (size, margin) in self.sizes.into_iter().zip(self.margins) {
             median::check_size(size, OP)?;

@@ -5,6 +5,7 @@ use std::{array, thread};
 use flodl::{Element, Result, backend};
 
 use super::Lines;
+use crate::vectors::widely;
 
 const LANES: usize = 16;
 /// Long lines are cut into tracks of this many medians, so that a single line fills the lanes too.
@@ -85,10 +86,11 @@ fn slide<T: Real>(
     };
     sorted.fill([infinity; LANES]);
     for step in 0..size - 1 + tracks.iter().map(|track| track.count).max().unwrap_or(0) {
-        exchange(
-            sorted,
-            step.checked_sub(size).map_or([infinity; LANES], entering),
-            entering(step),
+        let (leaving, coming) =
+            (step.checked_sub(size).map_or([infinity; LANES], entering), entering(step));
+        widely(
+            #[inline(always)]
+            || exchange(sorted, leaving, coming),
         );
         let Some(done) = (step + 1).checked_sub(size) else { continue };
         for (track, &median) in
@@ -109,18 +111,21 @@ fn mirrored(place: isize, length: usize) -> usize {
 }
 
 /// Takes `leaving` out of each lane's sorted values, and puts `coming` in.
-#[inline(never)]
+#[inline(always)]
 fn exchange<T: Real>(sorted: &mut [[T; LANES]], leaving: [T; LANES], coming: [T; LANES]) {
     let mut below = [T::from(f32::NEG_INFINITY); LANES];
     for place in 1..sorted.len() {
-        let (own, next) = (sorted[place - 1], sorted[place]);
-        let kept: [T; LANES] =
-            array::from_fn(|lane| if own[lane] < leaving[lane] { own[lane] } else { next[lane] });
-        sorted[place - 1] =
-            array::from_fn(|lane| most(below[lane], least(kept[lane], coming[lane])));
-        below = kept;
+        let (mut own, next) = (sorted[place - 1], sorted[place]);
+        for lane in 0..LANES {
+            let kept = if own[lane] < leaving[lane] { own[lane] } else { next[lane] };
+            own[lane] = most(below[lane], least(kept, coming[lane]));
+            below[lane] = kept;
+        }
+        sorted[place - 1] = own;
     }
-    sorted[sorted.len() - 1] = array::from_fn(|lane| most(below[lane], coming[lane]));
+    for lane in 0..LANES {
+        sorted[sorted.len() - 1][lane] = most(below[lane], coming[lane]);
+    }
 }
 
 /// One instruction, unlike `min`. If `a` is NaN, it gives `b`.
