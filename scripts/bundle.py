@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BUNDLE = ROOT / "bundle"
 
 # The tests of the other packages concern the build, and need its tools.
-PACKAGES = ["--package=flodl", "--package=flodl-workspace"]
+PACKAGES = ["--package=flodl", "--package=flodl-workspace", "--package=flodl-pretrained"]
 BUILD = ["cargo", "build", "--release", "--features=cuda", "--all-targets", *PACKAGES]
 
 
@@ -44,8 +44,12 @@ def main() -> None:
         for name, binary in sorted(binaries.items()):
             subprocess.run(["strip", "-o", stripped, binary], check=True)
             tar.add(stripped, name)
-        for script in sorted((ROOT / "benches").glob("*.py")):
-            tar.add(script, f"benches/{script.name}")
+        for script in [*ROOT.glob("benches/*.py"), *ROOT.glob("scripts/check_p*.py")]:
+            tar.add(script, script.relative_to(ROOT))
+        tar.add(ROOT / "tests/pretrained/tiny", "models")
+        tar.add(ROOT / "tests/api/files/tone.flac", "media/tone.flac")
+        for number in (1, 2):
+            tar.add(ROOT / "docs/report.png", f"media/frames/{number}.png")
     shutil.copy(ROOT / "scripts/run-bundle", BUNDLE / "run")
     print(f"{archive}: {len(binaries)} binaries, {archive.stat().st_size >> 10} KiB")
 

@@ -2,12 +2,12 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::ErrorKind::UnexpectedEof;
+use std::io::{ErrorKind::UnexpectedEof, Read, Seek};
 use std::path::{Path, PathBuf};
 
 use flodl::Tensor;
-use symphonia::core::codecs::audio::AudioDecoder;
 use symphonia::core::codecs::audio::well_known::{CODEC_ID_MP3, CODEC_ID_OPUS};
+use symphonia::core::codecs::audio::{AudioDecoder, AudioDecoderOptions};
 use symphonia::core::errors::Error;
 use symphonia::core::formats::{FormatReader, TrackType};
 use symphonia::core::io::MediaSourceStream;
@@ -49,18 +49,14 @@ struct Track {
     decoder: Box<dyn AudioDecoder>,
     /// How many more samples its header promises.
     owed: u64,
+    /// The packets in a row that the decoder has dropped for being past the end.
+    surplus: usize,
 }
 
 impl Recording {
     pub fn open(path: &Path) -> Fallible<Self> {
         let open = || -> Fallible<Self> {
-            let stream = MediaSourceStream::new(Box::new(File::open(path)?), Default::default());
-            let probe = symphonia::default::get_probe();
-            let reader = probe
-                .probe(&Default::default(), stream, Default::default(), Default::default())
-                .map_err(|error| {
-                    format!("it is not a WAV, FLAC, Ogg or MP3 file that can be read ({error})")
-                })?;
+            let reader = probe(path)?;
             let mut recording = Self {
                 path: path.to_owned(),
                 track: Track::of(&*reader)?,
@@ -130,11 +126,36 @@ impl Recording {
             }
             self.format = format;
             self.values.extend(&values);
-            self.samples_read += sound.frames() as u64;
-            self.track.owed = self.track.owed.saturating_sub(sound.frames() as u64);
+            let samples = sound.frames() as u64;
+            self.samples_read += samples;
+            self.track.count(samples)?;
         }
         Ok(())
     }
+}
+
+fn probe(path: &Path) -> Fallible<Box<dyn FormatReader>> {
+    let (mut file, mut start) = (File::open(path)?, Vec::new());
+    file.by_ref().take(4).read_to_end(&mut start)?;
+    match &start[..] {
+        [] => Err("it is empty")?,
+        b"RF64" => Err("it is an RF64 file, which is not read; convert it to FLAC")?,
+        _ => file.rewind()?,
+    }
+    let stream = MediaSourceStream::new(Box::new(file), Default::default());
+    let reader = symphonia::default::get_probe().probe(
+        &Default::default(),
+        stream,
+        Default::default(),
+        Default::default(),
+    );
+    Ok(reader.map_err(|error| match error {
+        Error::Unsupported(why) if why.contains("probe") => {
+            "it is not WAV, FLAC, Ogg or MP3".to_owned()
+        }
+        Error::Unsupported(_) => error.to_string(),
+        _ => format!("it is cut short or damaged: {error}"),
+    })?)
 }
 
 impl Track {
@@ -151,11 +172,25 @@ impl Track {
                 "it is Opus, and only Vorbis and FLAC are read from Ogg; convert it to WAV or FLAC",
             )?;
         }
-        let decoder =
-            symphonia::default::get_codecs().make_audio_decoder(codec, &Default::default())?;
-        // The length of an MP3 file may be a guess.
-        let owed = track.num_frames.filter(|_| codec.codec != CODEC_ID_MP3).unwrap_or(0);
-        Ok(Self { id: track.id, decoder, owed })
+        // Without a header for it, an MP3 file's length is a guess, and must not cut the sound.
+        let is_guess = codec.codec == CODEC_ID_MP3 && track.delay.is_none();
+        let options = AudioDecoderOptions::default().gapless(!is_guess);
+        let decoder = symphonia::default::get_codecs().make_audio_decoder(codec, &options)?;
+        // Ogg has only the time of the end, and a track may start a little after zero.
+        let slack = if reader.format_info().short_name == "ogg" { 2048 } else { 0 };
+        let owed = track.num_frames.filter(|_| !is_guess).unwrap_or(0).saturating_sub(slack);
+        Ok(Self { id: track.id, decoder, owed, surplus: 0 })
+    }
+
+    fn count(&mut self, samples: u64) -> Fallible<()> {
+        self.owed = self.owed.saturating_sub(samples);
+        self.surplus = if samples == 0 && self.owed == 0 { self.surplus + 1 } else { 0 };
+        if self.surplus > 8 {
+            Err(
+                "it goes on after the end that its header gives, as joined files do; convert it to WAV",
+            )?;
+        }
+        Ok(())
     }
 
     fn check_whole(&self) -> Fallible<()> {

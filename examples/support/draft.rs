@@ -20,6 +20,9 @@ impl Draft {
             return Err(format!("{} is a folder", path.display()));
         }
         let folder = path.parent().unwrap_or(path);
+        if !Path::new(".").join(folder).is_dir() {
+            return Err(format!("there is no folder {}", folder.display()));
+        }
         let made =
             tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
         let (file, temporary) = made

@@ -40,12 +40,13 @@ impl Gpu {
     pub fn new(pixels: usize, settings: &Settings, device: Device) -> Result<Self> {
         let [draw, expose_bytes, expose_floats, sense] =
             KERNELS.map(|name| kernel(name).build(device));
+        let draw = draw?;
         let Settings { off_threshold, on_threshold, mismatch, seed, .. } = *settings;
         // SAFETY: the kernel fills in a pair for each pixel.
         let thresholds = unsafe {
             let (pairs, key) =
                 (Tensor::empty(&[pixels, 2], device.into())?, Key::of_frame(seed, 0));
-            draw?.launch(
+            draw.launch(
                 Grid::over(pixels),
                 &[&pairs, &pixels, &key.0, &off_threshold, &on_threshold, &mismatch],
             )?;
