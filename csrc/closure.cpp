@@ -38,6 +38,15 @@ class Closure final : public torch::CustomClassHolder {
   flodl_closure closure_;
 };
 
+class Arrival final : public torch::autograd::PostAccumulateGradHook {
+ public:
+  explicit Arrival(flodl_closure closure) : closure_(closure) {}
+  void operator()(const at::Tensor&) override { closure_.call({}, 0); }
+
+ private:
+  Closure closure_;
+};
+
 // The forward pass has run already, so this only takes note of it.
 struct Recorded : torch::autograd::Function<Recorded> {
   struct Call {
@@ -118,6 +127,13 @@ flodl_error* flodl_add_hook(flodl_tensor* tensor, const flodl_closure* hook, uin
 
 flodl_error* flodl_remove_hook(flodl_tensor* tensor, uint32_t id) {
   return flodl::guarded([&] { flodl::share(tensor).remove_hook(id); });
+}
+
+flodl_error* flodl_set_arrival_hook(flodl_tensor* tensor, const flodl_closure* hook) {
+  return flodl::guarded([&] {
+    auto arrival = hook ? std::make_unique<flodl::Arrival>(*hook) : nullptr;
+    torch::autograd::impl::set_post_acc_grad_hooks(flodl::share(tensor), std::move(arrival));
+  });
 }
 
 flodl_error* flodl_record_function(flodl_tensors inputs, flodl_tensors outputs, flodl_tensors saved,

@@ -27,6 +27,9 @@ typedef struct flodl_event flodl_event;          // what a cudaEvent_t points to
 typedef struct flodl_stream flodl_stream;        // what a cudaStream_t points to
 typedef struct flodl_range flodl_range;          // at::RecordFunction
 typedef struct flodl_graph flodl_graph;
+typedef struct flodl_store flodl_store;
+typedef struct flodl_backend flodl_backend;
+typedef struct flodl_work flodl_work;
 
 // ---- error.cpp
 
@@ -203,6 +206,9 @@ typedef struct flodl_closure {
 // The hook is given the gradient, and has one result: another gradient, or null.
 flodl_error* flodl_add_hook(flodl_tensor* tensor, const flodl_closure* hook, uint32_t* id);
 flodl_error* flodl_remove_hook(flodl_tensor* tensor, uint32_t id);
+// A leaf has at most one of these, which is called with nothing once its gradient has been added
+// to. Null removes it.
+flodl_error* flodl_set_arrival_hook(flodl_tensor* tensor, const flodl_closure* hook);
 
 typedef struct flodl_tensors {
   flodl_tensor* const* items;
@@ -295,6 +301,57 @@ typedef void (*flodl_activity_receiver)(void* context, const flodl_activity* act
 flodl_error* flodl_profiler_start(bool with_cuda);
 flodl_error* flodl_profiler_stop(flodl_activity_receiver receive, void* context);
 
+// ---- store.cpp: c10d's TCP store, for any thread. Times are in seconds.
+
+// A client. Unless `listener` is -1, it also takes over that socket and is the server.
+flodl_error* flodl_store_new(const char* host, uint32_t port, int32_t listener, double timeout,
+                             flodl_store** out);
+void flodl_store_free(flodl_store* store);
+flodl_error* flodl_store_set(flodl_store* store, const char* key, const char* value);
+// Sets the key unless it is set.
+flodl_error* flodl_store_claim(flodl_store* store, const char* key, const char* value);
+// As much of the value as fits, and nothing if the key is not set.
+flodl_error* flodl_store_get(flodl_store* store, const char* key, char* out, size_t room,
+                             size_t* length);
+
+// ---- collective.cpp
+
+typedef struct flodl_member {
+  flodl_store* store;
+  const char* prefix;  // of the backend's keys there
+  int32_t rank;
+  int32_t size;
+  double timeout;
+} flodl_member;
+
+// It listens at `address` or, if that is empty, where PyTorch would.
+flodl_error* flodl_gloo_new(const flodl_member* member, const char* address, flodl_backend** out);
+// `at_once` gives up the work that is under way, and may be asked for by any thread.
+flodl_error* flodl_backend_stop(flodl_backend* backend, bool at_once);
+void flodl_backend_free(flodl_backend* backend);
+
+enum {
+  FLODL_ALL_REDUCE = 0,
+  FLODL_BROADCAST = 1,
+  FLODL_ALL_GATHER = 2,
+  FLODL_REDUCE_SCATTER = 3,
+  FLODL_BARRIER = 4,
+};
+
+// c10d trusts all ranks to give the same kind, sizes and dtype.
+typedef struct flodl_collective {
+  int32_t kind;
+  int32_t argument;     // the root; or 0 to 3 for sum, product, largest and smallest
+  flodl_tensor* input;  // the first two kinds work on the output alone
+  flodl_tensor* output;
+} flodl_collective;
+
+flodl_error* flodl_work_start(flodl_backend* backend, const flodl_collective* collective,
+                              flodl_work** out);
+// With zero seconds it has no limit, and NCCL only orders the current stream.
+flodl_error* flodl_work_wait(flodl_work* work, double seconds, bool* done);
+void flodl_work_free(flodl_work* work);
+
 // ---- cuda/device.cpp
 
 // Fails with the reason if no device can be used.
@@ -384,6 +441,10 @@ enum {
 // It is never unloaded, since a graph may hold it. `cubin` must live as long.
 flodl_error* flodl_cuda_kernel_load(int32_t device, const void* cubin, const char* symbol,
                                     flodl_kernel* out);
+
+// ---- cuda/nccl.cpp
+
+flodl_error* flodl_cuda_nccl_new(const flodl_member* member, flodl_backend** out);
 
 // ---- cuda/graph.cpp: capture and replay use the current stream.
 

@@ -84,9 +84,11 @@ flodl_error* flodl_tensor_copy_to_host(flodl_tensor* handle, void* destination) 
     const at::Tensor tensor = flodl::share(handle);
     if (tensor.numel() == 0) return;
     const c10::NoGradGuard no_grad;
-    const at::Tensor host = flodl::is_plain_host_memory(tensor)
-                                ? tensor
-                                : flodl::host_tensor(tensor, destination).copy_(tensor);
+    // From a GPU, libtorch can apply a view's pending conjugation or negation twice.
+    const at::Tensor host =
+        flodl::is_plain_host_memory(tensor)
+            ? tensor
+            : flodl::host_tensor(tensor, destination).copy_(tensor.resolve_conj().resolve_neg());
     flodl::copy_bytes(destination, host.const_data_ptr(), host.nbytes());
     if (tensor.scalar_type() == c10::kBool) {
       auto* bytes = static_cast<uint8_t*>(destination);

@@ -1,4 +1,4 @@
-//! Splits a recording into its tones and its beats, holding only a few seconds of it at a time.
+//! Splits a recording into its tones and its beats, holding only one chunk of it at a time.
 
 #[path = "support/command.rs"]
 mod command;

@@ -67,9 +67,10 @@ impl Repository {
         let options = ReadOptions::default().dtype(DType::F32);
         Ok(match self {
             Self::Folder(folder) => options.read(folder)?,
-            // SAFETY: the Hub's clients name a cached file by its content, and never change it.
             Self::Hub(_) => {
-                unsafe { options.map(self.find(&["model.safetensors", "pytorch_model.bin"])?) }?
+                let file = self.find(&["model.safetensors", "pytorch_model.bin"])?;
+                // SAFETY: the Hub's clients name a cached file by its content, and never change it.
+                unsafe { options.map(file) }?
             }
         })
     }

@@ -28,10 +28,13 @@ impl Compiler {
 
     pub fn build(&self, libtorch: &Libtorch, toolkit: Option<&Path>, out: &Path) -> Result<()> {
         let mut core = self.command(libtorch, &["torch_cpu", "c10"]);
-        core.arg("-ldl");
+        core.args(["-ldl", "-idirafter", "csrc"]);
         let cuda = toolkit.map(|toolkit| {
             let mut cuda = self.command(libtorch, &["torch_cuda", "c10_cuda", "torch_cpu", "c10"]);
             cuda.arg("-isystem").arg(toolkit.join("include"));
+            for wheel in ["../nvidia/cu13/include", "../nvidia/nccl/include"] {
+                cuda.arg("-isystem").arg(libtorch.root.join(wheel));
+            }
             cuda.arg(toolkit.join("lib/libcudart.so.13"));
             cuda
         });
@@ -46,7 +49,9 @@ impl Compiler {
         let mut command = self.0.to_command();
         command.args(["-shared", "-s", "-DNDEBUG", "-fvisibility=hidden"]);
         command.args(["-Wl,--no-undefined", "-Wl,--no-as-needed", "-Wl,--gc-sections"]);
-        command.arg("-isystem").arg(libtorch.root.join("include"));
+        for headers in ["include", "include/torch/csrc/api/include"] {
+            command.arg("-isystem").arg(libtorch.root.join(headers));
+        }
         command.args(libraries.iter().map(|name| libtorch.library(name)));
         command
     }

@@ -21,6 +21,39 @@ function_table! {
 
         fn observe(observer: Option<flodl_observer>);
 
+        fn store_new(
+            host: *const c_char,
+            port: u32,
+            listener: i32,
+            timeout: f64,
+            out: *mut *mut flodl_store
+        ) -> Status;
+        fn store_free(store: *mut flodl_store);
+        fn store_set(store: *mut flodl_store, key: *const c_char, value: *const c_char) -> Status;
+        fn store_claim(store: *mut flodl_store, key: *const c_char, value: *const c_char) -> Status;
+        fn store_get(
+            store: *mut flodl_store,
+            key: *const c_char,
+            out: *mut c_char,
+            room: usize,
+            length: *mut usize
+        ) -> Status;
+
+        fn gloo_new(
+            member: *const flodl_member,
+            address: *const c_char,
+            out: *mut *mut flodl_backend
+        ) -> Status;
+        fn backend_stop(backend: *mut flodl_backend, at_once: bool) -> Status;
+        fn backend_free(backend: *mut flodl_backend);
+        fn work_start(
+            backend: *mut flodl_backend,
+            collective: *const flodl_collective,
+            out: *mut *mut flodl_work
+        ) -> Status;
+        fn work_wait(work: *mut flodl_work, seconds: f64, done: *mut bool) -> Status;
+        fn work_free(work: *mut flodl_work);
+
         fn tensor_retain(tensor: *mut flodl_tensor);
         fn tensor_release(tensor: *mut flodl_tensor);
         fn tensor_describe(tensor: *mut flodl_tensor, out: *mut flodl_tensor_info);
@@ -56,6 +89,7 @@ function_table! {
         ) -> Status;
 
         fn add_hook(tensor: *mut flodl_tensor, hook: *const flodl_closure, id: *mut u32) -> Status;
+        fn set_arrival_hook(tensor: *mut flodl_tensor, hook: *const flodl_closure) -> Status;
         fn remove_hook(tensor: *mut flodl_tensor, id: u32) -> Status;
         fn record_function(
             inputs: flodl_tensors,
@@ -135,6 +169,8 @@ function_table! {
             symbol: *const c_char,
             out: *mut flodl_kernel
         ) -> Status;
+
+        fn nccl_new(member: *const flodl_member, out: *mut *mut flodl_backend) -> Status;
 
         fn graph_begin(
             generators: *const *mut flodl_generator,

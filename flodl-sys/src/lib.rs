@@ -21,6 +21,7 @@ pub use functions::{Core, Cuda};
 pub use load::{Library, LoadError, library};
 pub use nvrtc::{Nvrtc, Unit};
 pub use platform::{
-    at_exit, clear_lazily, has_nvidia_driver, peak_resident_memory, sleep_precisely,
+    at_exit, clear_lazily, end_with_parent, has_nvidia_driver, peak_resident_memory,
+    sleep_precisely,
 };
 pub use types::*;

@@ -6,7 +6,9 @@ use std::io::{self, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{FromRawFd, IntoRawFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::Command;
 
 /// Whether the NVIDIA driver is there, found without loading it.
 pub fn has_nvidia_driver() -> bool {
@@ -19,6 +21,17 @@ pub fn has_nvidia_driver() -> bool {
 pub fn at_exit(handler: extern "C" fn()) {
     // SAFETY: it only stores the pointer. If there is no room, the handler does not run.
     unsafe { libc::atexit(handler) };
+}
+
+/// Has the command's process killed when the thread that started it ends, however that happens.
+pub fn end_with_parent(command: &mut Command) {
+    let ask = || {
+        // SAFETY: this option takes a signal's number.
+        unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) };
+        Ok(())
+    };
+    // SAFETY: one system call is safe between `fork` and `exec`.
+    unsafe { command.pre_exec(ask) };
 }
 
 /// Makes this thread's short sleeps end on time. By default each may run 50 µs over.

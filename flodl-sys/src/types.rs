@@ -50,6 +50,12 @@ header_types! {
         FLODL_ACTIVITY_RUNTIME_CALL = 7,
         FLODL_ACTIVITY_DRIVER_CALL = 8,
 
+        FLODL_ALL_REDUCE = 0,
+        FLODL_BROADCAST = 1,
+        FLODL_ALL_GATHER = 2,
+        FLODL_REDUCE_SCATTER = 3,
+        FLODL_BARRIER = 4,
+
         FLODL_ARGUMENT_NUMBER = 0,
         FLODL_ARGUMENT_READ = 1,
         FLODL_ARGUMENT_WRITTEN = 2,
@@ -63,6 +69,24 @@ header_types! {
         flodl_stream,
         flodl_range,
         flodl_graph,
+        flodl_store,
+        flodl_backend,
+        flodl_work,
+    }
+
+    struct flodl_member {
+        store: *mut flodl_store,
+        prefix: *const c_char,
+        rank: i32,
+        size: i32,
+        timeout: f64,
+    }
+
+    struct flodl_collective {
+        kind: i32,
+        argument: i32,
+        input: *mut flodl_tensor,
+        output: *mut flodl_tensor,
     }
 
     struct flodl_error {

@@ -45,6 +45,8 @@ pub enum ErrorKind {
     StreamRace,
     /// Code that a worker or a loader ran on its own thread panicked.
     Panicked,
+    /// The ranks of a group disagree, or one has failed or cannot be reached.
+    Distributed,
     /// Reading or writing failed.
     Io,
     /// A file does not hold what it should.

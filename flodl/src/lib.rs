@@ -11,6 +11,7 @@ mod compile;
 pub mod cuda;
 pub mod data;
 mod device;
+pub mod distributed;
 mod dtype;
 mod environment;
 mod error;

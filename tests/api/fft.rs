@@ -33,7 +33,7 @@ fn each_inverse_undoes_its_transform_and_no_input_is_overwritten() -> Result<()>
 #[serial]
 fn a_worker_answers_many_tasks_and_a_bad_request_fails_alone() -> Result<()> {
     async fn ask(worker: Worker<()>, cycles: usize) -> Result<SharedTensor> {
-        let length = if cycles % 10 == 0 { 0 } else { 256 + cycles % 3 };
+        let length = if cycles.is_multiple_of(10) { 0 } else { 256 + cycles % 3 };
         let angle = |at| std::f32::consts::TAU * (cycles * at) as f32 / length as f32;
         let wave = Vec::from_iter((0..length).map(angle).map(f32::sin));
         let transform = move |_: &mut ()| {

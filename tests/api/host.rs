@@ -126,3 +126,17 @@ fn large_blocks_that_are_reused_never_overlap() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+#[serial_test::serial]
+fn a_conjugate_view_with_gaps_is_conjugated_once() -> Result<()> {
+    let values = [0.0_f32, 1.0, 2.0, 3.0].map(|part| flodl::Complex::new(0.0, part));
+    let view = crate::tensor(&values, &[2, 2]).conj()?.select(1, 1)?;
+    let on_host = Tensor::zeros(&[2], view.dtype().into())?;
+    on_host.copy_(&view)?;
+    for copy in [&view, &view.to(flodl::Device::Cpu)?, &on_host] {
+        assert_eq!(copy.to_vec::<flodl::Complex<f32>>()?, [values[1].conj(), values[3].conj()]);
+        assert_eq!(copy.imag()?.to(flodl::Device::Cpu)?.to_vec::<f32>()?, [-1.0, -3.0]);
+    }
+    Ok(())
+}

@@ -9,7 +9,7 @@ use serial_test::serial;
 
 use crate::assert_fails;
 use crate::references::reference;
-use crate::signal::small;
+use crate::signal::{rounding, small};
 
 fn hpss() -> Hpss {
     Hpss::default().stft(small())
@@ -27,7 +27,7 @@ fn the_parts_are_librosas_and_sum_to_the_signal() -> Result<()> {
         let get = |name| reference(name)?.to_dtype(dtype);
         let parts = stacked(hpss().separate(&get("signal")?))?;
         assert_close_within(&parts, &get("parts")?, 0.0, 1e-5);
-        assert_close_within(&parts.sum(0)?, &get("signal")?, 0.0, 2e-6);
+        assert_close_within(&parts.sum(0)?, &get("signal")?, 0.0, rounding(4.0));
         let parts = stacked(unusual.separate(&get("signal")?))?;
         assert_close_within(&parts, &get("unusual_parts")?, 0.0, 1e-5);
     }
@@ -55,13 +55,13 @@ fn chunks_and_pieces_of_any_size_give_the_same() -> Result<()> {
         let whole = stacked(settings.clone().chunk_frames(usize::MAX).separate(&signal))?;
         for (frames, piece) in [(1, 4000), (7, 100), (50, 1111), (1000, 9001)] {
             let settings = settings.clone().chunk_frames(frames);
-            assert_close_within(&stacked(settings.separate(&signal))?, &whole, 0.0, 2e-6);
+            assert_close_within(&stacked(settings.separate(&signal))?, &whole, 0.0, rounding(4.0));
             let mut separator = settings.separator()?;
             let push = |piece: &Tensor| stacked(separator.push(piece));
             let mut parts = signal.split(piece, 1)?.iter().map(push).collect::<Result<Vec<_>>>()?;
             parts.push(stacked(separator.finish())?);
             assert!(frames == 1000 || parts[parts.len() - 1].size(-1)? < 2500, "it holds too much");
-            assert_close_within(&Tensor::cat(&parts, -1)?, &whole, 0.0, 2e-6);
+            assert_close_within(&Tensor::cat(&parts, -1)?, &whole, 0.0, rounding(4.0));
         }
     }
     Ok(())
@@ -91,9 +91,9 @@ fn nan_spoils_only_the_frames_that_have_it() -> Result<()> {
     let signal = Tensor::randn(&[4000], test_opts())?;
     signal.get(2000)?.fill_(f64::NAN)?;
     let spoiled = stacked(hpss().separate(&signal))?.isnan()?.any(0)?.to_vec::<bool>()?;
-    assert!(
-        spoiled[2000] && !spoiled[..2000 - 128].contains(&true) && !spoiled[2128..].contains(&true)
-    );
+    // cuFFT may transform two frames as one.
+    let reach = if test_device().is_cuda() { 128 + 32 } else { 128 };
+    assert!(spoiled[2000] && (0..4000_usize).all(|at| !spoiled[at] || at.abs_diff(2000) < reach));
     Ok(())
 }
 

@@ -12,6 +12,11 @@ use serial_test::serial;
 use crate::references::reference;
 use crate::{assert_fails, tensor};
 
+/// What an FFT's rounding can do to values up to `largest`. cuFFT's tables are less exact than the CPU's.
+pub fn rounding(largest: f64) -> f64 {
+    largest * if test_opts().device.is_cuda() { 2.5e-6 } else { 5e-7 }
+}
+
 pub fn small() -> Stft {
     Stft::default().frame(128).hop(32)
 }
@@ -21,8 +26,18 @@ pub fn small() -> Stft {
 fn spectra_are_librosas() -> Result<()> {
     let signal = reference("signal")?;
     let unpadded = Stft::default().frame(101).hop(77).centered(false);
-    assert_close_within(&small().forward(&signal.get(0)?)?, &reference("stft")?, 0.0, 2e-5);
-    assert_close_within(&unpadded.forward(&signal)?.get(0)?, &reference("unpadded")?, 0.0, 2e-5);
+    assert_close_within(
+        &small().forward(&signal.get(0)?)?,
+        &reference("stft")?,
+        0.0,
+        rounding(35.0),
+    );
+    assert_close_within(
+        &unpadded.forward(&signal)?.get(0)?,
+        &reference("unpadded")?,
+        0.0,
+        rounding(35.0),
+    );
     let filters = Mel::new(8000.0).bands(12).lowest(90.0).filters(&small(), test_opts())?;
     assert_close_within(&small().mel(&signal, &filters)?, &reference("mel")?, 1e-4, 1e-7);
     Ok(())
@@ -60,6 +75,19 @@ fn the_inverse_gives_back_any_length_and_leaves_the_spectrum_alone() -> Result<(
             assert!(spectrum.equal(&before)?);
         }
     }
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn the_inverse_ignores_the_imaginary_parts_that_no_signal_has() -> Result<()> {
+    let (stft, signal) =
+        (Stft::default().frame(8192).hop(2048), Tensor::randn(&[2, 30_000], test_opts())?);
+    let spectrum = stft.forward(&signal)?;
+    for bin in [0, -1] {
+        spectrum.select(1, bin)?.imag()?.fill_(1000)?;
+    }
+    assert_close_within(&stft.inverse(&spectrum, 30_000)?, &signal, 0.0, 1e-5);
     Ok(())
 }
 

@@ -11,8 +11,10 @@ fn assign(model: &impl Module, weights: &[(String, Tensor)]) -> Result<()> {
 fn is_zero(tensor: &Tensor) -> Result<bool> {
     tensor.eq(0)?.all(..)?.item()
 }
+use serial_test::serial;
 
 #[test]
+#[serial]
 fn skipping_draws_nothing_and_ends_with_its_scope() -> Result<()> {
     let draw = || Linear::new(4, 4).map(|layer| layer.weight);
     let first = Generator::new(Device::Cpu, 1)?.scope(draw)?;
@@ -30,6 +32,7 @@ fn skipping_draws_nothing_and_ends_with_its_scope() -> Result<()> {
 }
 
 #[test]
+#[serial]
 fn skipped_weights_are_zeros_in_memory_that_was_used() -> Result<()> {
     for rows in [0, 7, 50, 1001] {
         drop(Tensor::ones(&[rows, 1001], TensorOptions::default())?);
@@ -39,6 +42,7 @@ fn skipped_weights_are_zeros_in_memory_that_was_used() -> Result<()> {
 }
 
 #[test]
+#[serial]
 fn assigning_takes_the_memory_and_keeps_ties_and_training() -> Result<()> {
     let (weights, layer) = (Linear::new(4, 4)?.state_dict()?, Linear::new(4, 4)?);
     let tied = layer.weight.clone();
@@ -52,6 +56,7 @@ fn assigning_takes_the_memory_and_keeps_ties_and_training() -> Result<()> {
 }
 
 #[test]
+#[serial]
 fn assigning_copies_what_the_model_could_not_use_as_it_is() -> Result<()> {
     let plain = Tensor::randn(&[4, 4], TensorOptions::default())?;
     for (first, given) in [

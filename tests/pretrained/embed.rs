@@ -10,6 +10,7 @@ use std::fs;
 use flodl::Tensor;
 use flodl::testing::test_device;
 use serde_json::json;
+use serial_test::serial;
 
 use crate::command::Fallible;
 use crate::tiny::{Tiny, assert_matches, assert_refused};
@@ -24,6 +25,7 @@ fn encode(tiny: &Tiny, sentences: &[&str]) -> Fallible<Tensor> {
 }
 
 #[test]
+#[serial]
 fn the_vectors_are_pythons_however_they_are_batched() -> Fallible<()> {
     let tiny = Tiny::new("bert")?;
     let expected = tiny.expected("vectors");
@@ -34,6 +36,7 @@ fn the_vectors_are_pythons_however_they_are_batched() -> Fallible<()> {
 }
 
 #[test]
+#[serial]
 fn an_older_folders_limit_comes_before_the_tokenizers() -> Fallible<()> {
     let tiny = Tiny::new("bert")?;
     tiny.set("tokenizer_config.json", "model_max_length", 8)?;
@@ -43,6 +46,7 @@ fn an_older_folders_limit_comes_before_the_tokenizers() -> Fallible<()> {
 }
 
 #[test]
+#[serial]
 fn other_ways_to_embed_are_refused() -> Fallible<()> {
     for (file, key, value) in [
         ("config.json", "hidden_act", json!("relu")),

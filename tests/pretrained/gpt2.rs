@@ -14,6 +14,7 @@ use flodl::Generator;
 use flodl::prelude::*;
 use flodl::testing::{assert_close_within, test_device};
 use serde_json::json;
+use serial_test::serial;
 
 use crate::command::Fallible;
 use crate::hub::Repository;
@@ -55,6 +56,7 @@ fn tune(writer: &Writer, text: &str, steps: u32) -> Fallible<Tensor> {
 }
 
 #[test]
+#[serial]
 fn the_logits_are_pythons_with_and_without_a_cache() -> Fallible<()> {
     let tiny = Tiny::new("gpt2")?;
     for piece in [100, 1, 5] {
@@ -64,6 +66,7 @@ fn the_logits_are_pythons_with_and_without_a_cache() -> Fallible<()> {
 }
 
 #[test]
+#[serial]
 fn the_greedy_text_is_pythons() -> Fallible<()> {
     let tiny = Tiny::new("gpt2")?;
     let (writer, expected) = (load(&tiny)?, String::from_utf8(tiny.expected("greedy").to_vec()?)?);
@@ -74,6 +77,7 @@ fn the_greedy_text_is_pythons() -> Fallible<()> {
 }
 
 #[test]
+#[serial]
 fn a_seed_decides_the_drawn_text() -> Fallible<()> {
     let writer = load(&Tiny::new("gpt2")?)?;
     let draw = |seed| Generator::new(Device::Cpu, seed)?.scope(|| text(&writer, "a", 20, 1.0));
@@ -83,6 +87,7 @@ fn a_seed_decides_the_drawn_text() -> Fallible<()> {
 }
 
 #[test]
+#[serial]
 fn fine_tuning_has_pythons_losses_and_is_saved_even_in_place() -> Fallible<()> {
     let tiny = Tiny::new("gpt2")?;
     let writer = load(&tiny)?;
@@ -97,6 +102,7 @@ fn fine_tuning_has_pythons_losses_and_is_saved_even_in_place() -> Fallible<()> {
 }
 
 #[test]
+#[serial]
 fn a_learnt_text_comes_back_in_whole_characters_and_ends() -> Fallible<()> {
     let writer = load(&Tiny::new("gpt2")?)?;
     tune(&writer, "<|endoftext|>ö日🙂<|endoftext|>", 100)?;
@@ -106,6 +112,7 @@ fn a_learnt_text_comes_back_in_whole_characters_and_ends() -> Fallible<()> {
 }
 
 #[test]
+#[serial]
 fn an_older_folder_gives_the_same_logits() -> Fallible<()> {
     let (tiny, mask) = (Tiny::new("gpt2")?, Tensor::ones(&[1, 1, 48, 48], DType::U8.into())?);
     tiny.edit_weights(|weights| {
@@ -124,6 +131,7 @@ fn an_older_folder_gives_the_same_logits() -> Fallible<()> {
 }
 
 #[test]
+#[serial]
 fn a_head_of_its_own_is_used_if_the_config_says_so() -> Fallible<()> {
     let tiny = Tiny::new("gpt2")?;
     let doubled = (&load(&tiny)?.model.lm_head.weight * 2)?.detach()?;
@@ -135,6 +143,7 @@ fn a_head_of_its_own_is_used_if_the_config_says_so() -> Fallible<()> {
 }
 
 #[test]
+#[serial]
 fn settings_that_are_not_implemented_or_do_not_fit_are_refused() -> Fallible<()> {
     for (key, value, words) in [
         ("model_type", json!("llama"), "model_type is \"llama\""),
@@ -152,6 +161,7 @@ fn settings_that_are_not_implemented_or_do_not_fit_are_refused() -> Fallible<()>
 }
 
 #[test]
+#[serial]
 fn what_cannot_be_done_is_an_error() -> Fallible<()> {
     let writer = load(&Tiny::new("gpt2")?)?;
     text(&writer, "a", 47, 0.0)?;

@@ -16,6 +16,7 @@ use flodl::prelude::*;
 use flodl::testing::{assert_close_within, test_device};
 use image::{DynamicImage, ImageFormat, Rgb, RgbImage};
 use serde_json::json;
+use serial_test::serial;
 
 use crate::command::Fallible;
 use crate::hub::Repository;
@@ -46,6 +47,7 @@ fn paint(tiny: &Tiny) -> Fallible<PathBuf> {
 }
 
 #[test]
+#[serial]
 fn the_logits_of_image_files_are_pythons() -> Fallible<()> {
     let tiny = Tiny::new("resnet")?;
     let paths = ["wide.png", "tall.png"].map(|name| tiny.path(name));
@@ -54,6 +56,7 @@ fn the_logits_of_image_files_are_pythons() -> Fallible<()> {
 }
 
 #[test]
+#[serial]
 fn a_new_head_learns_a_folder_and_is_saved() -> Fallible<()> {
     let tiny = Tiny::new("resnet")?;
     let found = ImageFolder::scan(&paint(&tiny)?)?;
@@ -73,6 +76,7 @@ fn a_new_head_learns_a_folder_and_is_saved() -> Fallible<()> {
 }
 
 #[test]
+#[serial]
 fn a_scan_finds_images_by_name_or_content_and_leaves_litter() -> Fallible<()> {
     let tiny = Tiny::new("resnet")?;
     let root = paint(&tiny)?;
@@ -97,6 +101,7 @@ fn a_scan_finds_images_by_name_or_content_and_leaves_litter() -> Fallible<()> {
 }
 
 #[test]
+#[serial]
 fn every_kind_of_image_gives_the_same_pixels() -> Fallible<()> {
     let tiny = Tiny::new("resnet")?;
     let preprocess = load(&tiny, None)?.config.preprocess;
@@ -122,6 +127,7 @@ fn every_kind_of_image_gives_the_same_pixels() -> Fallible<()> {
 }
 
 #[test]
+#[serial]
 fn an_unreadable_image_is_named() -> Fallible<()> {
     let tiny = Tiny::new("resnet")?;
     let (model, whole) = (load(&tiny, None)?, fs::read(tiny.path("wide.png"))?);
@@ -134,6 +140,7 @@ fn an_unreadable_image_is_named() -> Fallible<()> {
 }
 
 #[test]
+#[serial]
 fn another_network_or_preparation_is_refused() -> Fallible<()> {
     for (key, value, words) in [
         ("architecture", json!("resnet50"), "resnet50"),

@@ -42,6 +42,11 @@ impl Saver {
     #[track_caller]
     pub fn resume(&mut self, state: &mut (impl Resumable + ?Sized)) -> Result<bool> {
         let site = Site::here("Saver::resume");
+        let Some(entries) = self.read(site)? else { return Ok(false) };
+        self.restore(entries, state, site).map(|()| true)
+    }
+
+    pub(crate) fn read(&mut self, site: Site) -> Result<Option<Entries>> {
         self.wait()?;
         let (path, earlier) = (&self.files.newest, self.files.earlier(1));
         if fs::exists(path).is_ok_and(|exists| !exists) {
@@ -52,18 +57,25 @@ impl Saver {
                 Io,
                 "there is no {path}, but there is {second}; rename that to resume from it, or delete it to start afresh"
             );
-            return Ok(false);
+            return Ok(None);
         }
-        let entries = format::read(path, site).map_err(|error| match earlier.exists() {
+        format::read(path, site).map(Some).map_err(|error| match earlier.exists() {
             true => {
                 let advice = format!("the checkpoint before it is {}", earlier.display());
                 site.error(error.kind(), format!("{}; {advice}", error.message()))
             }
             false => error,
-        })?;
+        })
+    }
+
+    pub(crate) fn restore(
+        &self,
+        entries: Entries,
+        state: &mut (impl Resumable + ?Sized),
+        site: Site,
+    ) -> Result<()> {
         resume::restore(entries, None, state, site)
-            .map_err(|error| error.within(path.display()))?;
-        Ok(true)
+            .map_err(|error| error.within(self.files.newest.display()))
     }
 
     /// Saves the run, and returns once it is on the disk.
@@ -80,10 +92,15 @@ impl Saver {
     /// starting.
     #[track_caller]
     pub fn save_in_background(&mut self, state: &mut (impl Resumable + ?Sized)) -> Result<()> {
-        let (site, files) = (Site::here("Saver::save_in_background"), self.files.clone());
+        let site = Site::here("Saver::save_in_background");
         self.wait()?;
-        let mut shared = Vec::new();
-        for (key, tensor) in resume::snapshot(state, site)? {
+        self.start_writing(resume::snapshot(state, site)?, site)
+    }
+
+    /// The save before must have been waited for.
+    pub(crate) fn start_writing(&mut self, entries: Entries, site: Site) -> Result<()> {
+        let (files, mut shared) = (self.files.clone(), Vec::new());
+        for (key, tensor) in entries {
             shared.push((key, SharedTensor::new(tensor)?));
         }
         exit::guard_present_state();

@@ -1,6 +1,7 @@
 //! A captured step, with all the memory that its graph touches.
 
 use std::any::Any;
+use std::rc::Rc;
 
 use super::Body;
 use super::host_state::Snapshot;
@@ -13,6 +14,7 @@ use crate::error::{Result, Site};
 use crate::on_drop::OnDrop;
 use crate::profile::CapturedSpans;
 use crate::raw::cuda::{GraphHandle, StreamId, exclude_captures, race};
+use crate::raw::observe::Errand;
 use crate::raw::{Use, WeakHandle};
 use crate::tensor::{Tensor, TensorGroup};
 
@@ -38,6 +40,8 @@ pub(super) struct Graph {
     /// Those of them whose writes autograd counts.
     changed: Vec<Tensor>,
     _plans: Option<PlanHold>,
+    /// They also keep alive what they concern, until after the graph.
+    errands: Vec<Rc<dyn Errand>>,
 }
 
 impl Graph {
@@ -103,6 +107,7 @@ impl Graph {
             capture_stream,
             outside,
             _plans: plans,
+            errands: recording.errands.clone(),
         };
         Ok((graph, recording))
     }
@@ -126,6 +131,7 @@ impl Graph {
         if race::is_on() {
             self.check_for_races(recording, site)?;
         }
+        self.errands.iter().try_for_each(|errand| errand.before())?;
         no_grad(|| {
             // Gradients first, since the last replay may have made an input's slot one.
             for (owner, slot) in &self.gradients {
@@ -143,6 +149,7 @@ impl Graph {
             self.changed.iter().try_for_each(|tensor| tensor.0.note_write(site))?;
             self.after.restore(site)?;
             copy_back(recording, &self.inputs, inputs)?;
+            self.errands.iter().try_for_each(|errand| errand.after())?;
             let results: &O = self.results.downcast_ref().expect("a closure has one result type");
             results.map_tensors(&mut Tensor::copy)
         })

@@ -11,7 +11,7 @@ use super::trace::{Call, Number, Origin, Token, Trace};
 use crate::device::Device;
 use crate::error::{ErrorKind, Result, Site};
 use crate::on_drop::OnDrop;
-use crate::raw::observe::{Event, Observer, Watch};
+use crate::raw::observe::{Errand, Event, Observer, Watch};
 use crate::raw::{GeneratorHandle, Handle, OpInfo, Use, Value, View, WeakStorage, aten};
 use crate::tensor::{Tensor, TensorGroup};
 
@@ -38,6 +38,7 @@ pub(super) struct Recording {
     pub is_random: bool,
     pub uses_fft: bool,
     pub generators: Vec<GeneratorHandle>,
+    pub errands: Vec<Rc<dyn Errand>>,
     /// The storages from outside the step. Holding them keeps their identities from being reused.
     outside: HashMap<usize, WeakStorage>,
 }
@@ -124,6 +125,11 @@ impl Observer for Recorder {
             Event::HostWork(work) => {
                 self.object(format!("it {work} ({site})"));
                 self.push(Call { name: work, args: Vec::new(), site })?;
+            }
+            Event::Errand(errand) => {
+                self.found.errands.push(errand.clone());
+                let args = vec![Token::Text(errand.name().into())];
+                self.push(Call { name: "a collective", args, site })?;
             }
             Event::Flag(flag) => self.found.state.watch_flag(flag),
             Event::RequiresGrad(tensor) => self.watch(tensor, site),

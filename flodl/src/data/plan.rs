@@ -13,6 +13,8 @@ use crate::tensor::reserve;
 pub(super) struct Plan {
     samples: usize,
     batch_size: usize,
+    /// Which part of each batch is taken, and of how many.
+    shard: (usize, usize),
     pub seed: u64,
     pub shuffles: bool,
     pub drop_last: bool,
@@ -28,6 +30,7 @@ impl Plan {
         Ok(Self {
             samples,
             batch_size,
+            shard: (0, 1),
             seed: 0,
             shuffles: false,
             drop_last: false,
@@ -36,12 +39,23 @@ impl Plan {
         })
     }
 
+    pub fn set_shard(&mut self, rank: usize, ranks: usize, site: Site) -> Result<()> {
+        let Self { samples, batch_size, .. } = *self;
+        ensure!(rank < ranks, site, InvalidArgument, "there is no rank {rank} among {ranks}");
+        ensure!(
+            ranks <= batch_size && (ranks <= samples || samples == 0),
+            site,
+            InvalidArgument,
+            "{ranks} ranks cannot each have a part of batches of {batch_size}, from {samples} samples"
+        );
+        self.shard = (rank, ranks);
+        Ok(())
+    }
+
+    /// A rest with too few samples for the shards goes to the batch before.
     pub fn batches(&self) -> usize {
-        if self.drop_last {
-            self.samples / self.batch_size
-        } else {
-            self.samples.div_ceil(self.batch_size)
-        }
+        let has_rest = !self.drop_last && self.samples % self.batch_size >= self.shard.1;
+        self.samples / self.batch_size + usize::from(has_rest)
     }
 
     /// The next epoch's plan, and those of its batches that are still to come.
@@ -61,10 +75,13 @@ impl Plan {
         Ok(order)
     }
 
-    /// A batch's places in that order.
+    /// The places in that order of this shard of a batch.
     pub fn places(&self, batch: usize) -> Range<usize> {
-        let start = batch * self.batch_size;
-        start..start + self.batch_size.min(self.samples - start)
+        let (start, (rank, ranks)) = (batch * self.batch_size, self.shard);
+        let takes_rest = !self.drop_last && batch + 1 == self.batches();
+        let count = if takes_rest { self.samples - start } else { self.batch_size };
+        let edge = |rank: usize| start + rank * (count / ranks) + rank.min(count % ranks);
+        edge(rank)..edge(rank + 1)
     }
 }
 
@@ -99,6 +116,17 @@ macro_rules! planning {
         pub fn shuffle(mut self, seed: u64) -> Self {
             (self.plan.seed, self.plan.shuffles) = (seed, true);
             self
+        }
+
+        /// Gives only this rank's part of each batch, so the batch size is that of all ranks together.
+        ///
+        /// Each sample goes to exactly one rank, and all ranks get as many batches. Parts differ by at
+        /// most one sample, and none is empty: a last batch with fewer samples than there are ranks joins
+        /// the one before.
+        #[track_caller]
+        pub fn shard(mut self, rank: usize, ranks: usize) -> $crate::Result<Self> {
+            let site = $crate::error::Site::here("shard");
+            self.plan.set_shard(rank, ranks, site).map(|()| self)
         }
 
         $crate::setters::setters! {

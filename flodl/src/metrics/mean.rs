@@ -22,7 +22,7 @@ use crate::{Buffer, DType, Device, Result, Tensor, TensorOptions, enable_grad};
 #[derive(Debug, Resumable)]
 pub struct Mean {
     /// The weighted sum and the sum of the weights, in `f64`.
-    sums: Buffer,
+    pub(crate) sums: Buffer,
 }
 
 impl Mean {

@@ -58,6 +58,14 @@ impl Handle {
         Ok(id)
     }
 
+    /// A leaf's one hook for when a pass has added to its gradient. It must not replace itself.
+    pub fn set_arrival_hook(&self, hook: Option<Closure>, site: Site) -> Result<()> {
+        let hook = hook.map(export);
+        let hook = hook.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
+        // SAFETY: the tensor is alive.
+        unsafe { check((loaded().set_arrival_hook)(self.as_ptr(), hook), site) }
+    }
+
     pub fn remove_hook(&self, id: u32, site: Site) -> Result<()> {
         // SAFETY: the tensor is alive, and libtorch checks the number.
         unsafe { check((loaded().remove_hook)(self.as_ptr(), id), site) }

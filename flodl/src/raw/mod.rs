@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod autograd;
+pub mod c10d;
 mod callback;
 pub mod closure;
 pub mod cuda;
@@ -25,7 +26,9 @@ mod value;
 mod weak;
 
 pub use autograd::Pass;
-pub use flodl_sys::{Unit, cache_folder, has_nvidia_driver, peak_resident_memory, sleep_precisely};
+pub use flodl_sys::{
+    Unit, cache_folder, end_with_parent, has_nvidia_driver, peak_resident_memory, sleep_precisely,
+};
 pub use frozen::Frozen;
 pub use generator::{GeneratorHandle, manual_seed};
 pub(crate) use op::aten;

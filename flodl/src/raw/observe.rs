@@ -30,6 +30,16 @@ pub enum Event<'a> {
     Flag(&'a Rc<Cell<bool>>),
     /// Something that only the host can do, in words that follow "it".
     HostWork(&'static str),
+    /// Work on the GPU that a graph can hold, if the host does this for each replay.
+    Errand(&'a Rc<dyn Errand>),
+}
+
+/// What the host must do around each launch of a graph.
+pub trait Errand {
+    /// It tells one from another in a trace.
+    fn name(&self) -> &str;
+    fn before(&self) -> Result<()>;
+    fn after(&self) -> Result<()>;
 }
 
 pub trait Observer {
@@ -106,12 +116,18 @@ pub fn mention(event: Event<'_>) {
 }
 
 fn broadcast(site: Site, event: Event<'_>) -> Result<()> {
-    // What an observer does is not itself observed.
-    INSIDE.set(true);
-    let _resume = OnDrop(|| INSIDE.set(false));
-    OBSERVERS.with_borrow(|observers| {
-        observers.iter().try_for_each(|observer| observer.borrow_mut().see(site, event))
+    unseen(|| {
+        OBSERVERS.with_borrow(|observers| {
+            observers.iter().try_for_each(|observer| observer.borrow_mut().see(site, event))
+        })
     })
+}
+
+/// Hides `body` from the observers, as their own work is.
+pub fn unseen<R>(body: impl FnOnce() -> R) -> R {
+    let outer = INSIDE.replace(true);
+    let _resume = OnDrop(|| INSIDE.set(outer));
+    body()
 }
 
 unsafe extern "C" fn on_operator(

@@ -143,7 +143,7 @@ impl Hpss {
             let beats = median_filter(&magnitude, self.sizes[1], -1)?;
             mask::share_out(&spectrum, [&tones, &beats], self.power, self.margins)?
         };
-        self.stft.inverse(&parts.transpose(-1, -2)?, signal.size(-1)?)
+        self.stft.invert(&parts.transpose(-1, -2)?, signal.size(-1)?, true)
     }
 }
 

@@ -80,8 +80,21 @@ impl Stft {
 
     /// From `[.., bins, frames]` back to `[.., length]`, by overlap-add over the sum of the squared
     /// windows. A sample that no window reaches is zero.
+    ///
+    /// The imaginary parts at zero and at half the sample rate are ignored, as no signal has any.
     #[track_caller]
     pub fn inverse(&self, spectrum: &Tensor, length: usize) -> Result<Tensor> {
+        self.invert(spectrum, length, !spectrum.device().is_cuda())
+    }
+
+    /// cuFFT does not ignore those parts, so they are cleared unless they `do_no_harm`.
+    #[track_caller]
+    pub(super) fn invert(
+        &self,
+        spectrum: &Tensor,
+        length: usize,
+        do_no_harm: bool,
+    ) -> Result<Tensor> {
         const OP: &str = "Stft::inverse";
         self.check(OP)?;
         let (dtype, shape, bins) = (spectrum.dtype(), spectrum.shape(), self.bins());
@@ -109,8 +122,15 @@ impl Stft {
                 window.options(),
             );
         }
+        let mut spectrum = spectrum.transpose(-1, -2)?; // [.., frames, bins]
+        if !do_no_harm {
+            spectrum = spectrum.copy()?;
+            for bin in [0, -1].into_iter().take(2 - self.frame % 2) {
+                spectrum.select(-1, bin)?.imag()?.zero_()?;
+            }
+        }
         // Unscaled, since dividing the window costs less than dividing the frames.
-        let frames = spectrum.transpose(-1, -2)?.irfft(-1, self.frame, FftNorm::Forward)?;
+        let frames = spectrum.irfft(-1, self.frame, FftNorm::Forward)?;
         let sum = self.overlap_add(&frames, &(&window / self.frame)?, length)?;
         let gain =
             self.overlap_add(&window.expand(&[frames.size(-2)?, self.frame])?, &window, length)?;

@@ -24,7 +24,7 @@ impl Tensor {
     /// This tensor on `device`: itself if it is there already, else a copy.
     #[track_caller]
     pub fn to(&self, device: Device) -> Result<Self> {
-        aten!("to.device", self, device, self.dtype())
+        aten!("to.device", self.ready_for(device)?, device, self.dtype())
     }
 
     /// This tensor as `dtype`: itself if it has that already, else a copy.
@@ -54,6 +54,15 @@ impl Tensor {
     /// Overwrites the elements with those of `source`, broadcast and converted as needed.
     #[track_caller]
     pub fn copy_(&self, source: &Self) -> Result<()> {
-        aten!("copy_", self, source)
+        aten!("copy_", self, source.ready_for(self.device())?)
+    }
+
+    /// Between devices, libtorch can apply a view's pending conjugation or negation twice.
+    #[track_caller]
+    fn ready_for(&self, device: Device) -> Result<Self> {
+        if self.device() == device || self.is_contiguous() && !self.dtype().is_complex() {
+            return Ok(self.clone());
+        }
+        aten!("resolve_neg", aten!("resolve_conj", self).map(Self)?)
     }
 }

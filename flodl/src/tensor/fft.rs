@@ -66,6 +66,9 @@ impl Tensor {
 
     /// The inverse of [`rfft`](Self::rfft). The last of the axes had the size `length`, which the
     /// spectrum alone does not tell; one of another size is cut, or padded with zeros.
+    ///
+    /// It must be a spectrum that real values can have. For another, such as one with an imaginary part
+    /// at frequency zero, a GPU's result differs from the CPU's, as in PyTorch.
     #[doc(alias = "irfft2", alias = "irfftn")]
     #[track_caller]
     pub fn irfft(&self, axes: impl Axes, length: usize, norm: FftNorm) -> Result<Self> {

@@ -74,7 +74,7 @@ impl Handle {
 /// A GPU that is known to exist.
 #[derive(Clone, Copy)]
 pub struct Gpu {
-    pub(super) api: &'static Cuda,
+    pub(in crate::raw) api: &'static Cuda,
     pub(super) index: i32,
 }
 

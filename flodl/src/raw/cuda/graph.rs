@@ -47,6 +47,10 @@ thread_local! {
     static CAPTURING: Cell<Option<(Gpu, *mut flodl_graph, usize)>> = const { Cell::new(None) };
 }
 
+pub fn is_capturing() -> bool {
+    CAPTURING.get().is_some()
+}
+
 /// Notes this point of this thread's capture, so that a replay can record an event there. Marks
 /// count from zero, and those with no work between them are one.
 pub fn mark_capture(site: Site) -> Result<Option<usize>> {

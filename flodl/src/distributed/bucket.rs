@@ -1,0 +1,80 @@
+//! Many gradients in one vector, so that they travel together.
+
+use crate::error::Result;
+use crate::raw::{Layout, aten};
+use crate::{Parameter, Tensor, TensorOptions};
+
+/// The first is small, so that the network soon has work.
+const FIRST_BYTES: usize = 1 << 20;
+/// In elements. Fused optimizers are slower on gradients that are not aligned.
+const ALIGNMENT: usize = 8;
+
+/// Where some parameters' gradients lie. After those comes a number for each, which is not zero if it had
+/// one.
+pub(super) struct Bucket {
+    pub options: TensorOptions,
+    pub slots: Vec<Slot>,
+    /// The elements before those numbers.
+    length: usize,
+}
+
+pub(super) struct Slot {
+    pub parameter: Parameter,
+    /// Its place among the model's.
+    pub index: usize,
+    pub layout: Layout,
+}
+
+impl Bucket {
+    /// For the parameters that are not frozen, in the order in which a backward pass is likely to fill them.
+    pub fn plan(parameters: &[Parameter], most_bytes: usize) -> Vec<Self> {
+        let (mut full, mut open) = (Vec::new(), Vec::<Self>::new());
+        for (index, parameter) in parameters.iter().enumerate().rev() {
+            if !parameter.requires_grad() {
+                continue;
+            }
+            let options = parameter.options();
+            let at = open.iter().position(|bucket| bucket.options == options).unwrap_or(open.len());
+            if at == open.len() {
+                open.push(Self { options, slots: Vec::new(), length: 0 });
+            }
+            open[at].add(parameter, index);
+            let limit = if full.is_empty() { most_bytes.min(FIRST_BYTES) } else { most_bytes };
+            if open[at].length * options.dtype.size() >= limit {
+                full.push(open.remove(at));
+            }
+        }
+        full.extend(open);
+        full
+    }
+
+    /// A gradient has its parameter's strides, as the backward pass would give it.
+    fn add(&mut self, parameter: &Parameter, index: usize) {
+        let mut layout = Layout { offset: self.length, ..parameter.0.layout() };
+        if !parameter.0.facts().is_dense {
+            for axis in 0..layout.sizes.len() {
+                layout.strides[axis] = layout.sizes[axis + 1..].iter().product();
+            }
+        }
+        self.length += parameter.numel().next_multiple_of(ALIGNMENT);
+        self.slots.push(Slot { parameter: parameter.clone(), index, layout });
+    }
+
+    /// Zeros, marked as if each parameter had a gradient.
+    pub fn vector(&self) -> Result<Tensor> {
+        let vector = Tensor::zeros(&[self.length + self.slots.len()], self.options)?;
+        self.marks(&vector)?.fill_(1).map(|()| vector)
+    }
+
+    pub fn marks(&self, vector: &Tensor) -> Result<Tensor> {
+        vector.narrow(0, self.length as isize, self.slots.len())
+    }
+}
+
+impl Slot {
+    /// Its part of the bucket's vector.
+    pub fn within(&self, vector: &Tensor) -> Result<Tensor> {
+        let Layout { sizes, strides, offset } = &self.layout;
+        aten!("as_strided", vector, &sizes[..], &strides[..], *offset).map(Tensor)?.detach()
+    }
+}

@@ -1,0 +1,138 @@
+//! Joining a group.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Group;
+use super::links::Links;
+use super::meeting::Meeting;
+use super::monitor::Monitor;
+use super::place::Place;
+use crate::error::{Error, ErrorKind, Result, Site, ensure};
+use crate::raw::c10d::Member;
+use crate::raw::cuda::Gpu;
+use crate::setters::setters;
+use crate::{Device, Reduce, Tensor, cuda};
+
+/// Where PyTorch's default group keeps Gloo's keys.
+const PYTHON_PREFIX: &str = "default_pg/0//cpu/";
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(20 * 24 * 3600);
+
+/// What carries tensors that are on the group's GPU. All others go over Gloo.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Backend {
+    /// Through the host's memory. The host waits for each collective.
+    Gloo,
+    /// From GPU to GPU, in order on the current stream. Each rank needs a GPU of its own.
+    Nccl,
+}
+
+/// The settings of a [`Group`].
+#[derive(Clone, Copy, Debug)]
+pub struct GroupBuilder {
+    timeout: Duration,
+    device: Option<Device>,
+    backend: Option<Backend>,
+    python_ranks: bool,
+}
+
+impl Default for GroupBuilder {
+    fn default() -> Self {
+        Self { timeout: Duration::from_secs(600), device: None, backend: None, python_ranks: false }
+    }
+}
+
+impl GroupBuilder {
+    setters! {
+        /// How long a rank waits for the others, to join and in each collective; ten minutes unless set,
+        /// and at most 20 days.
+        timeout: Duration => timeout = timeout.min(LONGEST_TIMEOUT);
+        /// This rank's device. Unless set, it is the GPU of its local rank, or the CPU if there is none.
+        device: Device => device = Some(device);
+        /// Unless set, it is NCCL if every rank has a GPU of its own.
+        backend: Backend => backend = Some(backend);
+        /// Whether some ranks are Python's, in `init_process_group("gloo")`; false unless set.
+        ///
+        /// Only the five collectives work then, and **nothing compares the ranks' calls**: as in PyTorch,
+        /// one of another size aborts the process.
+        python_ranks: bool;
+    }
+
+    /// Joins the group that the environment describes, and waits for its other ranks. If it describes
+    /// none, the group is this process alone. A GPU becomes the current device.
+    #[track_caller]
+    pub fn join(self) -> Result<Group> {
+        let site = Site::here("Group::join");
+        ensure!(!self.timeout.is_zero(), site, InvalidArgument, "the time-out is zero");
+        let place = Place::of_process(site)?;
+        let local_rank = place.as_ref().map_or(0, |place| place.local_rank);
+        let device = self.device.unwrap_or_else(|| match Device::best() {
+            Device::Cuda(_) if place.is_some() => Device::Cuda(local_rank % cuda::device_count()),
+            best => best,
+        });
+        if device.is_cuda() {
+            cuda::set_device(device)?;
+        }
+        ensure!(
+            self.backend != Some(Backend::Nccl) || device.is_cuda() && !self.python_ranks,
+            site,
+            InvalidArgument,
+            "NCCL needs a GPU, and no Python ranks; this rank is on {device}"
+        );
+        let links = place.map(|place| self.connect(place, device, site)).transpose()?;
+        let group = Group { local_rank, device, links: links.map(Rc::new) };
+        if group.backend() == Some(Backend::Nccl) {
+            // NCCL connects now, and not in the middle of a step.
+            group.all_reduce(&Tensor::zeros(&[1], device.into())?, Reduce::Sum)?;
+        }
+        Ok(group)
+    }
+
+    fn connect(self, place: Place, device: Device, site: Site) -> Result<Links> {
+        let (rank, size, timeout) = (place.rank, place.size, self.timeout);
+        let has_own_gpu = device.is_cuda() && place.local_size <= cuda::device_count();
+        let wants_nccl = self.backend.map_or(has_own_gpu, |backend| backend == Backend::Nccl);
+        let meeting = Meeting::open(place, timeout, site)?;
+        if !self.python_ranks {
+            meeting.call_roll()?;
+        }
+        let unconnected = |error: Error| {
+            site.error(
+                ErrorKind::Distributed,
+                format!("the ranks cannot connect: {}", error.message()),
+            )
+        };
+        let prefixes = ["gloo", "nccl"].map(|backend| format!("{}/{backend}", meeting.prefix));
+        let prefix = if self.python_ranks { PYTHON_PREFIX } else { &prefixes[0] };
+        let member = Member { store: &meeting.store, prefix, rank, size, timeout };
+        let gloo = Arc::new(member.gloo(meeting.own_address, site).map_err(unconnected)?);
+        let mut links = Links { rank, size, gloo, nccl: None, monitor: None };
+        if self.python_ranks {
+            return Ok(links);
+        }
+
+        let wishes = links.gather_bytes(&[wants_nccl.into()], site)?;
+        match wishes.iter().position(|&wish| wish == 0) {
+            None => {
+                let nccl = Member { prefix: &prefixes[1], ..member }
+                    .nccl(Gpu::new(device, site)?, site)?;
+                links.nccl = Some((Arc::new(nccl), device));
+            }
+            Some(other) => {
+                ensure!(
+                    self.backend != Some(Backend::Nccl),
+                    site,
+                    Distributed,
+                    "rank {other} does not use NCCL"
+                );
+            }
+        }
+        let nccl = links.nccl.as_ref().map(|(nccl, _)| nccl.clone());
+        // That ends the kernels that wait for a rank which is gone.
+        let abort = move || drop(nccl.map(|nccl| nccl.stop(true, site)));
+        links.monitor = Some(Monitor::start(meeting, abort)?);
+        Ok(links)
+    }
+}

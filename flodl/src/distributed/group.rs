@@ -1,0 +1,101 @@
+//! The group, and what its ranks tell each other in words.
+
+use std::fmt;
+use std::rc::Rc;
+
+use super::links::Links;
+use super::{Backend, GroupBuilder};
+use crate::Device;
+use crate::error::{ErrorKind, Result, Site, ensure};
+
+/// The processes that train together, as one of them sees it. It is cheap to clone.
+///
+/// Every rank must call the same collectives in the same order. If they differ, each gets an error and
+/// the group goes on. If a rank fails, each gets an error that names it, and so does every later call.
+#[derive(Clone)]
+pub struct Group {
+    pub(super) local_rank: usize,
+    pub(super) device: Device,
+    /// None for a process on its own.
+    pub(super) links: Option<Rc<Links>>,
+}
+
+impl Group {
+    /// [`GroupBuilder::join`], with the usual settings.
+    #[track_caller]
+    pub fn join() -> Result<Self> {
+        Self::builder().join()
+    }
+
+    /// Starts from those settings.
+    pub fn builder() -> GroupBuilder {
+        GroupBuilder::default()
+    }
+
+    /// This process's number, from zero.
+    pub fn rank(&self) -> usize {
+        self.links.as_ref().map_or(0, |links| links.rank)
+    }
+
+    /// How many ranks there are.
+    #[doc(alias = "world_size")]
+    pub fn size(&self) -> usize {
+        self.links.as_ref().map_or(1, |links| links.size)
+    }
+
+    /// Its number among the ranks on this machine.
+    pub fn local_rank(&self) -> usize {
+        self.local_rank
+    }
+
+    /// Where this rank should work.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// None for a process that was not started as a rank.
+    pub fn backend(&self) -> Option<Backend> {
+        self.links
+            .as_ref()
+            .map(|links| if links.nccl.is_some() { Backend::Nccl } else { Backend::Gloo })
+    }
+
+    /// Every rank's text. `what` is the call that they belong to.
+    pub(super) fn gather_texts(&self, what: &str, own: &str, site: Site) -> Result<Vec<String>> {
+        let Some(links) = &self.links else { return Ok(vec![own.to_owned()]) };
+        ensure!(links.monitor.is_some(), site, Unsupported, "it does not work with Python's ranks");
+        let lengths = links.agree(what.to_owned(), own.len() as u64, false, site)?;
+        let (longest, mut own) =
+            (lengths.iter().max().map_or(0, |&most| most as usize), own.as_bytes().to_vec());
+        own.resize(longest, 0);
+        let all = links.gather_bytes(&own, site)?;
+        let text = |(rank, &length): (usize, &u64)| {
+            String::from_utf8_lossy(&all[rank * longest..][..length as usize]).into_owned()
+        };
+        Ok(lengths.iter().enumerate().map(text).collect())
+    }
+
+    /// Makes one rank's error that of all.
+    pub(super) fn share<T>(&self, outcome: Result<T>, site: Site) -> Result<T> {
+        let own = outcome.as_ref().err().map(|error| format!(": {}", error.message()));
+        let failures = self.gather_texts(site.op, &own.unwrap_or_default(), site);
+        let value = outcome?;
+        match failures?.iter().enumerate().find(|(_, failure)| !failure.is_empty()) {
+            Some((rank, failure)) => {
+                Err(site.error(ErrorKind::Distributed, format!("rank {rank} failed{failure}")))
+            }
+            None => Ok(value),
+        }
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .field("device", &self.device)
+            .field("backend", &self.backend())
+            .finish()
+    }
+}

@@ -1,0 +1,105 @@
+//! Starting the ranks on one machine.
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use super::place::{LAUNCHER_HOLDS_STORE, Place};
+use crate::error::{ErrorKind, Result, Site, ensure};
+use crate::raw::c10d::Store;
+use crate::raw::end_with_parent;
+
+const POLL: Duration = Duration::from_millis(20);
+/// After one rank has failed, the others have this long to say what they saw.
+const GRACE: Duration = Duration::from_secs(3);
+/// More on one machine is surely a mistake.
+const MOST_RANKS: usize = 1024;
+
+/// Runs `command` as each of `ranks` processes, and waits for them. If one fails, it stops the others and
+/// the error names it. They also end if this process does.
+///
+/// All connections are on the loopback interface. The machine's cores are divided among the ranks, unless
+/// `OMP_NUM_THREADS` is set.
+#[track_caller]
+pub fn launch(ranks: usize, mut command: Command) -> Result<()> {
+    let site = Site::here("launch");
+    ensure!(
+        (1..=MOST_RANKS).contains(&ranks),
+        site,
+        InvalidArgument,
+        "{ranks} ranks are not 1 to {MOST_RANKS}"
+    );
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let address = listener.local_addr()?;
+    let _store = Store::new(address, Some(listener), Duration::from_secs(60), site)?;
+
+    let threads = (thread::available_parallelism().map_or(1, usize::from) / ranks).max(1);
+    if env::var_os("OMP_NUM_THREADS").is_none()
+        && command.get_envs().all(|(name, _)| name != "OMP_NUM_THREADS")
+    {
+        command.env("OMP_NUM_THREADS", threads.to_string());
+    }
+    command
+        .env("MASTER_ADDR", address.ip().to_string())
+        .env("MASTER_PORT", address.port().to_string())
+        .envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, ranks.to_string())))
+        .envs(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"].map(|name| (name, "lo")))
+        .env(LAUNCHER_HOLDS_STORE, "True");
+    end_with_parent(&mut command);
+
+    let mut running = Vec::new();
+    for rank in 0..ranks {
+        let child =
+            command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string()))).spawn();
+        let failed = |error| {
+            site.error(ErrorKind::Io, format!("cannot start {:?}: {error}", command.get_program()))
+        };
+        running.push(Rank { rank, child: child.map_err(failed)? });
+    }
+    let mut failure = None;
+    while !running.is_empty()
+        && failure.as_ref().is_none_or(|(_, when): &(_, Instant)| when.elapsed() < GRACE)
+    {
+        thread::sleep(POLL);
+        for mut rank in std::mem::take(&mut running) {
+            match rank.child.try_wait()? {
+                None => running.push(rank),
+                Some(status) if status.success() => {}
+                Some(status) => {
+                    failure.get_or_insert((
+                        format!("rank {} failed first ({status})", rank.rank),
+                        Instant::now(),
+                    ));
+                }
+            }
+        }
+    }
+    failure.map_or(Ok(()), |(message, _)| Err(site.error(ErrorKind::Distributed, message)))
+}
+
+/// [`launch`]es this program again, with the same arguments, and returns true once the ranks are done.
+///
+/// If this process is a rank already, or one rank is asked for, it returns false at once.
+#[track_caller]
+pub fn relaunch(ranks: usize) -> Result<bool> {
+    if ranks == 1 || Place::of_process(Site::here("relaunch"))?.is_some() {
+        return Ok(false);
+    }
+    let mut command = Command::new(env::current_exe()?);
+    command.args(env::args_os().skip(1));
+    launch(ranks, command).map(|()| true)
+}
+
+/// Dropping it stops the process.
+struct Rank {
+    rank: usize,
+    child: Child,
+}
+
+impl Drop for Rank {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

@@ -1,0 +1,212 @@
+//! A rank's connections, and the guards around c10d.
+//!
+//! c10d aborts or gives garbage if the ranks' calls differ. So before each, they compare a description of
+//! it, over Gloo. Its threads only ever get tensors that nothing else holds.
+
+use std::mem;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::monitor::Monitor;
+use crate::error::{Error, ErrorKind, Result, Site, ensure};
+use crate::raw::c10d::{Backend, Collective, Work};
+use crate::raw::cuda::is_capturing;
+use crate::raw::observe::{self, Errand, Event};
+use crate::{Device, Tensor};
+
+/// How often a wait looks for a verdict.
+const POLL: Duration = Duration::from_millis(50);
+/// A note has a number, the checksum of a description, and as much of that as fits.
+const NOTE: usize = 256;
+
+pub(super) struct Links {
+    pub rank: usize,
+    pub size: usize,
+    pub gloo: Arc<Backend>,
+    pub nccl: Option<(Arc<Backend>, Device)>,
+    /// None among Python's ranks, which have neither pulses nor notes.
+    pub monitor: Option<Monitor>,
+}
+
+/// A collective that is under way.
+pub(super) struct Pending {
+    work: Option<Work>,
+    output: Tensor,
+    /// Where the result belongs.
+    device: Device,
+}
+
+impl Links {
+    pub fn has_nccl_for(&self, device: Device) -> bool {
+        self.nccl.as_ref().is_some_and(|(_, own)| *own == device)
+    }
+
+    fn ended(verdict: &str, site: Site) -> Error {
+        site.error(ErrorKind::Distributed, verdict)
+    }
+
+    fn check_alive(&self, site: Site) -> Result<()> {
+        let verdict = self.monitor.as_ref().and_then(Monitor::verdict);
+        verdict.map_or(Ok(()), |verdict| Err(Self::ended(verdict, site)))
+    }
+
+    /// For an error of c10d's.
+    fn diagnose(&self, error: &Error, site: Site) -> Error {
+        let monitor = self.monitor.as_ref().filter(|_| !is_capturing());
+        Self::ended(
+            monitor.map_or(error.message(), |monitor| monitor.diagnose(error.message())),
+            site,
+        )
+    }
+
+    /// Ends the group, since this rank cannot do its part of what the others have begun.
+    pub fn give_up(&self, reason: &str) {
+        if let Some(monitor) = self.monitor.as_ref().filter(|_| self.size > 1 && !is_capturing()) {
+            monitor.announce(format!("rank {} failed: {reason}", self.rank));
+        }
+    }
+
+    /// Checks that all ranks are about to do `what`, and gives each one's `number`. In a capture it does
+    /// so at each replay instead, and gives none.
+    pub fn agree(
+        self: &Rc<Self>,
+        what: String,
+        number: u64,
+        on_nccl: bool,
+        site: Site,
+    ) -> Result<Vec<u64>> {
+        let agreement = Rc::new(Agreement { links: self.clone(), what, number, site });
+        let errand: Rc<dyn Errand> = agreement.clone();
+        let on_host = Event::HostWork("uses Gloo, which runs on the host");
+        observe::report(site, if on_nccl { Event::Errand(&errand) } else { on_host })?;
+        if is_capturing() || self.monitor.is_none() {
+            Ok(Vec::new())
+        } else {
+            observe::unseen(|| agreement.reach())
+        }
+    }
+
+    /// Both are vectors that nothing else holds. They are the same one for a collective that works in place.
+    pub fn start(
+        &self,
+        collective: Collective,
+        input: &Tensor,
+        output: &Tensor,
+        site: Site,
+    ) -> Result<Pending> {
+        self.check_alive(site)?;
+        let device = output.device();
+        if output.numel() == 0 {
+            return Ok(Pending { work: None, output: output.clone(), device });
+        }
+        let (work, output) = match self.nccl.as_ref().filter(|(_, own)| *own == device) {
+            Some((nccl, _)) => (nccl.start(collective, &input.0, &output.0, site), output.clone()),
+            None => {
+                let on_host = output.to(Device::Cpu)?;
+                let input = if input.0.id() == output.0.id() {
+                    on_host.clone()
+                } else {
+                    input.to(Device::Cpu)?
+                };
+                self.monitor.iter().for_each(Monitor::count_collective);
+                (self.gloo.start(collective, &input.0, &on_host.0, site), on_host)
+            }
+        };
+        Ok(Pending {
+            work: Some(work.map_err(|error| self.diagnose(&error, site))?),
+            output,
+            device,
+        })
+    }
+
+    /// The output. With NCCL the current stream waits for it, and the host does not.
+    pub fn finish(&self, Pending { work, output, device }: Pending, site: Site) -> Result<Tensor> {
+        let limit = (!output.device().is_cuda()).then_some(POLL);
+        while let Some(work) = &work
+            && !work.wait(limit, site).map_err(|error| self.diagnose(&error, site))?
+        {
+            self.check_alive(site)?;
+        }
+        output.to(device)
+    }
+
+    pub fn run(
+        &self,
+        collective: Collective,
+        input: &Tensor,
+        output: &Tensor,
+        site: Site,
+    ) -> Result<Tensor> {
+        self.finish(self.start(collective, input, output, site)?, site)
+    }
+
+    /// Every rank's bytes, of which all must have as many.
+    pub fn gather_bytes(&self, own: &[u8], site: Site) -> Result<Vec<u8>> {
+        let own = Tensor::from_slice(own, &[own.len()])?;
+        let all = Tensor::zeros(&[self.size * own.numel()], own.options())?;
+        self.run(Collective::AllGather, &own, &all, site)?.to_vec()
+    }
+}
+
+impl Drop for Links {
+    fn drop(&mut self) {
+        let site = Site::here("Group::drop");
+        let is_alive = self.check_alive(site).is_ok();
+        if let Some((nccl, _)) = self.nccl.as_ref().filter(|_| is_alive) {
+            let _ = nccl.stop(false, site);
+        }
+        self.monitor.iter().for_each(Monitor::leave);
+        if !is_alive {
+            // They would wait for work that can never finish.
+            mem::forget((self.gloo.clone(), self.nccl.clone()));
+        }
+    }
+}
+
+struct Agreement {
+    links: Rc<Links>,
+    what: String,
+    number: u64,
+    site: Site,
+}
+
+impl Agreement {
+    fn reach(&self) -> Result<Vec<u64>> {
+        let Self { links, what, number, site } = self;
+        let mut sum = flate2::Crc::new();
+        sum.update(what.as_bytes());
+        let mut note =
+            [&number.to_le_bytes()[..], &sum.sum().to_le_bytes(), what.as_bytes()].concat();
+        note.resize(NOTE, 0);
+        let notes = links.gather_bytes(&note, *site)?;
+        let notes = Vec::from_iter(notes.chunks(NOTE).filter_map(<[u8]>::split_first_chunk));
+        let text = |rank: usize| String::from_utf8_lossy(&notes[rank].1[4..]).replace('\0', "");
+        let other =
+            notes.iter().position(|(_, description)| *description != notes[0].1).unwrap_or(0);
+        ensure!(
+            other == 0,
+            site,
+            Distributed,
+            "the ranks disagree: rank 0 calls {}, and rank {other} calls {}",
+            text(0),
+            text(other)
+        );
+        Ok(notes.iter().map(|(number, _)| u64::from_le_bytes(**number)).collect())
+    }
+}
+
+impl Errand for Agreement {
+    fn name(&self) -> &str {
+        &self.what
+    }
+
+    fn before(&self) -> Result<()> {
+        self.links.check_alive(self.site)
+    }
+
+    /// Not before: a rank that runs the step eagerly may wait for this one's kernels between two of these.
+    fn after(&self) -> Result<()> {
+        self.reach().map(drop).inspect_err(|error| self.links.give_up(error.message()))
+    }
+}

@@ -1,0 +1,31 @@
+//! Training on several processes and machines.
+//!
+#![doc = include_str!("../../docs/distributed.md")]
+
+mod bucket;
+mod builder;
+mod collectives;
+mod group;
+mod launch;
+mod links;
+mod meeting;
+mod monitor;
+mod parallel;
+mod place;
+mod round;
+mod state;
+
+pub use builder::{Backend, GroupBuilder};
+pub use group::Group;
+pub use launch::{launch, relaunch};
+pub use parallel::DataParallel;
+
+/// "rank 2", or "ranks 1, 3".
+fn named(ranks: &[usize]) -> String {
+    let numbers = Vec::from_iter(ranks.iter().take(16).map(usize::to_string)).join(", ");
+    match ranks.len() {
+        1 => format!("rank {numbers}"),
+        ..=16 => format!("ranks {numbers}"),
+        count => format!("ranks {numbers} and {} more", count - 16),
+    }
+}

@@ -1,0 +1,233 @@
+//! A thread that finds out which rank has failed, and tells all the others.
+//!
+//! Each rank writes a pulse to the store: a count of its beats, and one of the collectives that it has
+//! begun. Whoever first knows of a failure writes a verdict there, which ends the group.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, OnceLock};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::meeting::Meeting;
+use super::named;
+use crate::error::Result;
+use crate::raw::exit;
+
+const BEAT: Duration = Duration::from_millis(200);
+/// For how many beats a rank is listened to before it counts as silent.
+const HEARING: u32 = 5;
+/// If the thread has not answered by then, the store is holding it up.
+const PATIENCE: Duration = Duration::from_secs(4);
+/// In a pulse, in place of the count of beats.
+const LEFT: &str = "left";
+
+enum Request {
+    /// Find the cause of an error of c10d's.
+    Diagnose(String),
+    Announce(String),
+    Leave,
+}
+
+#[derive(Default)]
+struct Shared {
+    begun: AtomicU64,
+    verdict: OnceLock<String>,
+}
+
+pub(super) struct Monitor {
+    shared: Arc<Shared>,
+    requests: Sender<Request>,
+    /// Nothing is sent. The thread hangs up once it has a verdict, or has left.
+    finished: Receiver<()>,
+    holder: String,
+}
+
+impl Monitor {
+    /// `abort` runs on the thread after a verdict.
+    pub fn start(meeting: Meeting, abort: impl FnOnce() + Send + 'static) -> Result<Self> {
+        let ((requests, inbox), (finishing, finished)) = (mpsc::channel(), mpsc::channel());
+        let (shared, holder) = (Arc::<Shared>::default(), meeting.place.holder());
+        let mut watcher = Watcher { meeting, shared: shared.clone(), beats: 0 };
+        let watch = move || {
+            let verdict = watcher.watch(&inbox);
+            let gone =
+                || format!("{} has exited, or cannot be reached", watcher.meeting.place.holder());
+            let verdict = verdict.unwrap_or_else(|_| Some(gone()));
+            let Watcher { meeting, shared, .. } = watcher;
+            if let Some(verdict) = verdict {
+                if meeting.place.holds_store() {
+                    // So that the others can read it before this process exits.
+                    thread::sleep(3 * BEAT);
+                }
+                shared.verdict.get_or_init(|| verdict);
+                drop(finishing);
+                abort();
+            } else {
+                drop((meeting, abort));
+            }
+        };
+        exit::guard_present_state();
+        thread::Builder::new().name("flodl-monitor".to_owned()).spawn(watch)?;
+        Ok(Self { shared, requests, finished, holder })
+    }
+
+    pub fn count_collective(&self) {
+        self.shared.begun.fetch_add(1, Relaxed);
+    }
+
+    pub fn verdict(&self) -> Option<&str> {
+        self.shared.verdict.get().map(String::as_str)
+    }
+
+    /// The verdict, after c10d has failed with this message.
+    pub fn diagnose(&self, message: &str) -> &str {
+        self.conclude(Request::Diagnose(message.to_owned()))
+    }
+
+    /// Ends the group for this reason, unless it has ended for another.
+    pub fn announce(&self, reason: String) -> &str {
+        self.conclude(Request::Announce(reason))
+    }
+
+    fn conclude(&self, request: Request) -> &str {
+        self.ask(request);
+        self.shared
+            .verdict
+            .get_or_init(|| format!("{} does not answer: it is frozen or cut off", self.holder))
+    }
+
+    /// Waits a moment for the others, which may not have read all that this rank has sent.
+    pub fn leave(&self) {
+        self.ask(Request::Leave);
+    }
+
+    fn ask(&self, request: Request) {
+        if self.verdict().is_none() && self.requests.send(request).is_ok() {
+            let _ = self.finished.recv_timeout(PATIENCE);
+        }
+    }
+}
+
+struct Watcher {
+    meeting: Meeting,
+    shared: Arc<Shared>,
+    beats: u64,
+}
+
+#[derive(Clone, PartialEq)]
+struct Pulse {
+    beats: String,
+    begun: u64,
+}
+
+impl Watcher {
+    /// The verdict, or none on leaving. Each rank listens to the next, since a host that waits for its
+    /// GPU is in no collective that could fail.
+    fn watch(&mut self, inbox: &Receiver<Request>) -> Result<Option<String>> {
+        let (place, timeout) = (&self.meeting.place, self.meeting.timeout);
+        let next = (place.rank + 1) % place.size;
+        let (mut heard, mut when) = (self.pulse_of(next)?, Instant::now());
+        let reason = loop {
+            if let Some(verdict) = self.beat()? {
+                return Ok(Some(verdict));
+            }
+            let pulse = self.pulse_of(next)?;
+            if pulse != heard || pulse.beats == LEFT {
+                (heard, when) = (pulse, Instant::now());
+            } else if when.elapsed() > timeout.max(HEARING * BEAT) {
+                break silent(&[next]);
+            }
+            match inbox.recv_timeout(BEAT) {
+                Ok(Request::Diagnose(message)) => break self.diagnose(&message)?,
+                Ok(Request::Announce(reason)) => break reason,
+                Ok(Request::Leave) | Err(RecvTimeoutError::Disconnected) => {
+                    // The store going away is the usual sign that the others are done.
+                    let _ = self.leave();
+                    return Ok(None);
+                }
+                Err(RecvTimeoutError::Timeout) => {}
+            }
+        };
+        let _running = exit::postpone();
+        Ok(Some(self.meeting.claim("verdict", &reason).unwrap_or(reason)))
+    }
+
+    fn write_pulse(&self, beats: &str) -> Result<()> {
+        let (rank, begun) = (self.meeting.place.rank, self.shared.begun.load(Relaxed));
+        self.meeting.set(&format!("pulse/{rank}"), &format!("{beats} {begun}"))
+    }
+
+    fn pulse_of(&self, rank: usize) -> Result<Pulse> {
+        let _running = exit::postpone();
+        let text = self.meeting.get(&format!("pulse/{rank}"))?;
+        let (beats, begun) = text.split_once(' ').unwrap_or_default();
+        Ok(Pulse { beats: beats.to_owned(), begun: begun.parse().unwrap_or(0) })
+    }
+
+    fn pulses(&self) -> Result<Vec<Pulse>> {
+        (0..self.meeting.place.size).map(|rank| self.pulse_of(rank)).collect()
+    }
+
+    /// Gives the verdict, if there is one.
+    fn beat(&mut self) -> Result<Option<String>> {
+        let _running = exit::postpone();
+        self.beats += 1;
+        self.write_pulse(&self.beats.to_string())?;
+        Ok(Some(self.meeting.get("verdict")?).filter(|verdict| !verdict.is_empty()))
+    }
+
+    fn diagnose(&mut self, message: &str) -> Result<String> {
+        let before = self.pulses()?;
+        for _ in 0..HEARING {
+            thread::sleep(BEAT);
+            if let Some(verdict) = self.beat()? {
+                return Ok(verdict);
+            }
+        }
+        let (after, begun) = (self.pulses()?, self.shared.begun.load(Relaxed));
+        let those = |test: &dyn Fn(usize) -> bool| {
+            Some(Vec::from_iter((0..after.len()).filter(|&rank| test(rank))))
+                .filter(|ranks| !ranks.is_empty())
+        };
+        let least = after.iter().map(|pulse| pulse.begun).min().unwrap_or(0);
+        let is_behind = |rank: usize| after[rank].begun == least && least < begun;
+        Ok(
+            if let Some(ranks) =
+                those(&|rank| after[rank] == before[rank] && after[rank].beats != LEFT)
+            {
+                silent(&ranks)
+            } else if let Some(ranks) = those(&|rank| is_behind(rank) && after[rank].beats == LEFT)
+            {
+                format!("{} left the group without calling this collective", named(&ranks))
+            } else if let Some(ranks) = those(&is_behind) {
+                format!(
+                    "{} stalled, and did not reach this collective within {:?}",
+                    named(&ranks),
+                    self.meeting.timeout
+                )
+            } else {
+                format!(
+                    "all ranks are alive, and rank {} cannot reach some: {message}",
+                    self.meeting.place.rank
+                )
+            },
+        )
+    }
+
+    fn leave(&self) -> Result<()> {
+        self.write_pulse(LEFT)?;
+        let start = Instant::now();
+        // Long enough for the others to find out, if they still expected this rank.
+        while start.elapsed() < 2 * HEARING * BEAT
+            && self.pulses()?.iter().any(|pulse| pulse.beats != LEFT)
+        {
+            thread::sleep(BEAT / 20);
+        }
+        Ok(())
+    }
+}
+
+fn silent(ranks: &[usize]) -> String {
+    format!("no sign of life from {}: killed, frozen or cut off", named(ranks))
+}

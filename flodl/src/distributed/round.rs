@@ -1,0 +1,140 @@
+//! Sending gradients while the backward pass makes them.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use super::bucket::Bucket;
+use super::collectives::{cast, real};
+use super::links::{Links, Pending};
+use crate::error::{Result, Site, ensure};
+use crate::on_drop::OnDrop;
+use crate::raw::aten;
+use crate::raw::c10d::{Collective, Combine};
+use crate::{CudaStream, Tensor, no_grad};
+
+pub(super) const SUM: Collective = Collective::AllReduce(Combine::Sum);
+
+/// One averaging of all gradients. Buckets leave in their order, which is the same on every rank.
+pub(super) struct Round {
+    links: Rc<Links>,
+    parcels: Vec<Parcel>,
+    /// Those of the first parcels.
+    sent: Vec<Pending>,
+    /// This rank's part of all samples.
+    share: Tensor,
+    site: Site,
+}
+
+struct Parcel {
+    bucket: Bucket,
+    vector: Tensor,
+    is_packed: Vec<bool>,
+    unpacked: usize,
+    lacks_some: bool,
+    /// Those that have written to it.
+    streams: Vec<CudaStream>,
+}
+
+impl Round {
+    pub fn run(
+        links: Rc<Links>,
+        buckets: Vec<Bucket>,
+        share: Tensor,
+        loss: Option<&Tensor>,
+        site: Site,
+    ) -> Result<()> {
+        let (mut parcels, mut places) = (Vec::new(), Vec::new());
+        for (number, bucket) in buckets.into_iter().enumerate() {
+            let count = bucket.slots.len();
+            places.extend(
+                bucket
+                    .slots
+                    .iter()
+                    .enumerate()
+                    .map(|(at, slot)| (slot.parameter.clone(), number, at)),
+            );
+            let (vector, is_packed) = (bucket.vector()?, vec![false; count]);
+            parcels.push(Parcel {
+                bucket,
+                vector,
+                is_packed,
+                unpacked: count,
+                lacks_some: false,
+                streams: Vec::new(),
+            });
+        }
+        let round = Rc::new(RefCell::new(Self { links, parcels, sent: Vec::new(), share, site }));
+        if let Some(loss) = loss {
+            let _unhook = OnDrop(|| {
+                places
+                    .iter()
+                    .for_each(|(parameter, ..)| drop(parameter.0.set_arrival_hook(None, site)))
+            });
+            for &(ref parameter, parcel, slot) in &places {
+                let round = round.clone();
+                let hook =
+                    Box::new(move |_: &[_], _: &mut [_]| round.borrow_mut().pack(parcel, slot));
+                parameter.0.set_arrival_hook(Some(hook), site)?;
+            }
+            loss.backward()?;
+        }
+        let mut round = round.borrow_mut();
+        for &(_, parcel, slot) in &places {
+            if !round.parcels[parcel].is_packed[slot] {
+                round.pack(parcel, slot)?;
+            }
+        }
+        round.deliver()
+    }
+
+    /// Copies one gradient, weighted, and sends what is then ready.
+    fn pack(&mut self, parcel: usize, at: usize) -> Result<()> {
+        let (parcel, site) = (&mut self.parcels[parcel], self.site);
+        let (slot, device) = (&parcel.bucket.slots[at], parcel.vector.device());
+        ensure!(
+            !parcel.is_packed[at],
+            site,
+            Autograd,
+            "a gradient was added to twice, by a pass inside the pass; use `average_gradients`"
+        );
+        match slot.parameter.grad() {
+            Some(grad) => drop(no_grad(|| {
+                aten!(site => "mul.out", grad, self.share, slot.within(&parcel.vector)?).map(Tensor)
+            })?),
+            None => {
+                parcel.lacks_some = true;
+                parcel.bucket.marks(&parcel.vector)?.select(0, at as isize)?.zero_()?;
+            }
+        }
+        (parcel.is_packed[at], parcel.unpacked) = (true, parcel.unpacked - 1);
+        let stream = device.is_cuda().then(|| CudaStream::current(device)).transpose()?;
+        parcel.streams.extend(stream.filter(|stream| !parcel.streams.contains(stream)));
+
+        while let Some(next) = self.parcels.get(self.sent.len()).filter(|next| next.unpacked == 0) {
+            for stream in &next.streams {
+                CudaStream::current(stream.device())?.wait_stream(stream)?;
+            }
+            let vector = real(&next.vector)?;
+            self.sent.push(self.links.start(SUM, &vector, &vector, site)?);
+        }
+        Ok(())
+    }
+
+    /// The gradients become views of the sums, once all of those are there.
+    fn deliver(&mut self) -> Result<()> {
+        let sums = self.sent.drain(..).map(|pending| self.links.finish(pending, self.site));
+        let sums = sums.collect::<Result<Vec<_>>>()?;
+        for (Parcel { bucket, lacks_some, .. }, sum) in self.parcels.iter().zip(sums) {
+            let sum = cast(&sum, bucket.options.dtype)?;
+            // Reading them makes the host wait for the GPU, so only a rank that needs to does.
+            let were_used =
+                lacks_some.then(|| bucket.marks(&sum)?.ne(0)?.to_vec::<bool>()).transpose()?;
+            for (at, slot) in bucket.slots.iter().enumerate() {
+                if were_used.as_ref().is_none_or(|used| used[at]) {
+                    slot.parameter.set_grad(&slot.within(&sum)?)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,140 @@
+//! One state on all ranks: a model's, or a whole run's from one file.
+
+use super::Group;
+use crate::checkpoint::{Resumable, Saver};
+use crate::error::{ErrorKind, Result, Site};
+use crate::resume::{self, Entries};
+use crate::{DType, Device, Module, Tensor, manual_seed, no_grad};
+
+/// The keys of a run's default generators start with the first, and those of all ranks' with the second.
+const GENERATORS: [&str; 2] = ["flodl.generator.", "flodl.generator.ranks."];
+
+/// # Models and checkpoints
+///
+/// All ranks call these. Only rank 0 uses the saver's files, so the machines need share no disk. An error
+/// on one rank is an error on all.
+impl Group {
+    /// Gives every rank the values of rank 0's parameters and buffers. If the models' keys, dtypes or
+    /// shapes differ, the error names the first difference.
+    #[track_caller]
+    pub fn broadcast_module(&self, model: &(impl Module + ?Sized)) -> Result<()> {
+        let site = Site::here("broadcast_module");
+        let state = self.share(model.state_dict(), site)?;
+        let lines = state
+            .iter()
+            .map(|(key, tensor)| format!("`{key}` as {}{:?}\n", tensor.dtype(), tensor.shape()));
+        let models = self.gather_texts(site.op, &String::from_iter(lines), site)?;
+        if let Some(other) = models.iter().position(|model| *model != models[0]) {
+            let lines = |rank: usize| models[rank].lines().chain(["nothing more"]);
+            let (ours, theirs) =
+                lines(0).zip(lines(other)).find(|(a, b)| a != b).unwrap_or_default();
+            let message =
+                format!("the models differ: rank 0 has {ours} where rank {other} has {theirs}");
+            return Err(site.error(ErrorKind::Distributed, message));
+        }
+        let mut shared = state.iter().filter(|_| self.links.is_some());
+        shared.try_for_each(|(_, tensor)| no_grad(|| tensor.copy_(&self.broadcast(tensor, 0)?)))
+    }
+
+    /// Like [`Saver::save`], for rank 0's state and every rank's default generators.
+    #[track_caller]
+    pub fn save(&self, saver: &mut Saver, state: &mut (impl Resumable + ?Sized)) -> Result<()> {
+        self.store(saver, state, true, Site::here("Group::save"))
+    }
+
+    /// Likewise, as [`Saver::save_in_background`] does it.
+    #[track_caller]
+    pub fn save_in_background(
+        &self,
+        saver: &mut Saver,
+        state: &mut (impl Resumable + ?Sized),
+    ) -> Result<()> {
+        self.store(saver, state, false, Site::here("Group::save_in_background"))
+    }
+
+    fn store(
+        &self,
+        saver: &mut Saver,
+        state: &mut (impl Resumable + ?Sized),
+        waits: bool,
+        site: Site,
+    ) -> Result<()> {
+        // A rank that fails ends the others' kernels half done, and what those leave must not be saved.
+        self.barrier()?;
+        let own = Tensor::zeros(&[], self.device.into())
+            .and_then(|mut anchor| resume::snapshot(&mut anchor, site));
+        let mut generators = Entries::new();
+        for (key, state) in self.share(own, site)? {
+            if let Some(name) = key.strip_prefix(GENERATORS[0]) {
+                generators.insert(format!("{}{name}", GENERATORS[1]), self.all_gather(&state)?);
+            }
+        }
+        let mut write = || {
+            saver.wait()?;
+            let mut entries = resume::snapshot(state, site)?;
+            entries.append(&mut generators);
+            saver.start_writing(entries, site)?;
+            if waits { saver.wait() } else { Ok(()) }
+        };
+        self.share(if self.rank() == 0 { write() } else { Ok(()) }, site)
+    }
+
+    /// Like [`Saver::resume`], with any number of ranks. Each gets back its own default generators; one
+    /// that the saved run did not have gets a new seed.
+    #[track_caller]
+    pub fn resume(&self, saver: &mut Saver, state: &mut (impl Resumable + ?Sized)) -> Result<bool> {
+        let site = Site::here("Group::resume");
+        let read = self.share(if self.rank() == 0 { saver.read(site) } else { Ok(None) }, site)?;
+        let mut entries = self.broadcast_entries(read.unwrap_or_default(), site)?;
+        if entries.is_empty() {
+            return Ok(false);
+        }
+        let mut restore = || {
+            let mut is_new = self.rank() > 0;
+            for (key, states) in entries.clone() {
+                if let Some(name) = key
+                    .strip_prefix(GENERATORS[1])
+                    .filter(|_| states.size(0).is_ok_and(|ranks| self.rank() < ranks))
+                {
+                    entries.insert(
+                        format!("{}{name}", GENERATORS[0]),
+                        states.select(0, self.rank() as isize)?.copy()?,
+                    );
+                    is_new = false;
+                }
+            }
+            saver.restore(std::mem::take(&mut entries), state, site)?;
+            if is_new {
+                let draws = Tensor::randint(0, i64::MAX, &[self.rank()], Device::Cpu)?;
+                manual_seed(draws.select(0, -1)?.item::<i64>()? as u64)?;
+            }
+            Ok(true)
+        };
+        self.share(restore(), site)
+    }
+
+    /// Rank 0's.
+    fn broadcast_entries(&self, mut own: Entries, site: Site) -> Result<Entries> {
+        type Listing = Vec<(String, i32, Vec<usize>)>;
+        if self.links.is_none() {
+            return Ok(own);
+        }
+        let unreadable = || {
+            site.error(ErrorKind::Distributed, "rank 0 lists tensors that this rank cannot make")
+        };
+        let listing = Listing::from_iter(
+            own.iter().map(|(key, tensor)| (key.clone(), tensor.dtype().code(), tensor.shape())),
+        );
+        let listings = self.gather_texts(site.op, &serde_json::json!(listing).to_string(), site)?;
+        let mut entries = Entries::new();
+        for (key, code, shape) in
+            serde_json::from_str::<Listing>(&listings[0]).map_err(|_| unreadable())?
+        {
+            let dtype = DType::from_code(code).ok_or_else(unreadable)?;
+            let tensor =
+                own.remove(&key).map_or_else(|| Tensor::zeros(&shape, dtype.into()), Ok)?;
+            entries.insert(key, self.broadcast(&tensor, 0)?);
+        }
+        Ok(entries)
+    }
+}
