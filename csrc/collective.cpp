@@ -54,6 +54,14 @@ flodl_error* flodl_backend_stop(flodl_backend* backend, bool at_once) {
       [&] { at_once ? backend->backend->abort() : backend->backend->shutdown(); });
 }
 
+bool flodl_backend_has_failed(flodl_backend* backend) {
+  try {
+    return backend->backend->getError() != c10d::ErrorType::SUCCESS;
+  } catch (...) {
+    return false;
+  }
+}
+
 void flodl_backend_free(flodl_backend* backend) { delete backend; }
 
 flodl_error* flodl_work_start(flodl_backend* backend, const flodl_collective* collective,

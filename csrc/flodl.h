@@ -328,6 +328,8 @@ typedef struct flodl_member {
 flodl_error* flodl_gloo_new(const flodl_member* member, const char* address, flodl_backend** out);
 // `at_once` gives up the work that is under way, and may be asked for by any thread.
 flodl_error* flodl_backend_stop(flodl_backend* backend, bool at_once);
+// For NCCL: whether it has given up some work.
+bool flodl_backend_has_failed(flodl_backend* backend);
 void flodl_backend_free(flodl_backend* backend);
 
 enum {
@@ -368,6 +370,7 @@ typedef struct flodl_properties {
   size_t total_memory;
   size_t l2_cache;
   size_t shared_memory_per_block;
+  uint64_t identity;  // a hash of its UUID
 } flodl_properties;
 
 // `name` gets a C string of at most `capacity` bytes.

@@ -56,7 +56,8 @@ flodl_error* flodl_cuda_properties(int32_t device, flodl_properties* out, char* 
             .threads_per_block = found.maxThreadsPerBlock,
             .total_memory = found.totalGlobalMem,
             .l2_cache = static_cast<size_t>(found.l2CacheSize),
-            .shared_memory_per_block = found.sharedMemPerBlockOptin};
+            .shared_memory_per_block = found.sharedMemPerBlockOptin,
+            .identity = std::hash<std::string_view>{}({found.uuid.bytes, sizeof found.uuid.bytes})};
     std::snprintf(name, capacity, "%s", found.name);
   });
 }

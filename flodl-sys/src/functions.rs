@@ -45,6 +45,7 @@ function_table! {
             out: *mut *mut flodl_backend
         ) -> Status;
         fn backend_stop(backend: *mut flodl_backend, at_once: bool) -> Status;
+        fn backend_has_failed(backend: *mut flodl_backend) -> bool;
         fn backend_free(backend: *mut flodl_backend);
         fn work_start(
             backend: *mut flodl_backend,

@@ -168,6 +168,7 @@ header_types! {
         total_memory: usize,
         l2_cache: usize,
         shared_memory_per_block: usize,
+        identity: u64,
     }
 
     struct flodl_kernel {

@@ -99,7 +99,7 @@ impl Resumable for Plan {
                 let ours = self.samples;
                 ledger.fault(format_args!("stopped among {samples} samples, and has {ours} here"));
             }
-            // With another batch size, a few samples may come twice, and none is left out.
+            // With another batch size, a few samples may come twice.
             let batch = (batch.saturating_mul(batch_size) / self.batch_size).min(self.batches());
             let cursor = self.cursor.clone();
             ledger.on_success(move || cursor.move_to(Position { epoch, batch }));

@@ -1,5 +1,6 @@
 //! Joining a group.
 
+use std::collections::HashSet;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -92,8 +93,11 @@ impl GroupBuilder {
 
     fn connect(self, place: Place, device: Device, site: Site) -> Result<Links> {
         let (rank, size, timeout) = (place.rank, place.size, self.timeout);
-        let has_own_gpu = device.is_cuda() && place.local_size <= cuda::device_count();
-        let wants_nccl = self.backend.map_or(has_own_gpu, |backend| backend == Backend::Nccl);
+        let gpu = (device.is_cuda() && self.backend != Some(Backend::Gloo))
+            .then(|| Gpu::new(device, site))
+            .transpose()?;
+        let identity =
+            gpu.map(|gpu| gpu.properties(site)).transpose()?.map_or(0, |(_, found)| found.identity);
         let meeting = Meeting::open(place, timeout, site)?;
         if !self.python_ranks {
             meeting.call_roll()?;
@@ -113,21 +117,20 @@ impl GroupBuilder {
             return Ok(links);
         }
 
-        let wishes = links.gather_bytes(&[wants_nccl.into()], site)?;
-        match wishes.iter().position(|&wish| wish == 0) {
-            None => {
-                let nccl = Member { prefix: &prefixes[1], ..member }
-                    .nccl(Gpu::new(device, site)?, site)?;
-                links.nccl = Some((Arc::new(nccl), device));
-            }
-            Some(other) => {
-                ensure!(
-                    self.backend != Some(Backend::Nccl),
-                    site,
-                    Distributed,
-                    "rank {other} does not use NCCL"
-                );
-            }
+        let identities = links.gather_bytes(&identity.to_le_bytes(), site)?;
+        let mut seen = HashSet::from([[0; 8]]);
+        let without_own =
+            identities.as_chunks().0.iter().position(|identity| !seen.insert(*identity));
+        if let Some(other) = without_own {
+            ensure!(
+                self.backend != Some(Backend::Nccl),
+                site,
+                Distributed,
+                "rank {other} has no GPU of its own for NCCL"
+            );
+        } else if let Some(gpu) = gpu {
+            let nccl = Member { prefix: &prefixes[1], ..member }.nccl(gpu, site)?;
+            links.nccl = Some((Arc::new(nccl), device));
         }
         let nccl = links.nccl.as_ref().map(|(nccl, _)| nccl.clone());
         // That ends the kernels that wait for a rank which is gone.

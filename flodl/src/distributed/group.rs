@@ -10,8 +10,8 @@ use crate::error::{ErrorKind, Result, Site, ensure};
 
 /// The processes that train together, as one of them sees it. It is cheap to clone.
 ///
-/// Every rank must call the same collectives in the same order. If they differ, each gets an error and
-/// the group goes on. If a rank fails, each gets an error that names it, and so does every later call.
+/// Every rank must call the same collectives in the same order. If they differ, each gets an error and,
+/// except in a replay, the group goes on. If a rank fails, each gets an error that names it, and so does every later call.
 #[derive(Clone)]
 pub struct Group {
     pub(super) local_rank: usize,

@@ -45,6 +45,7 @@ pub fn launch(ranks: usize, mut command: Command) -> Result<()> {
         .env("MASTER_PORT", address.port().to_string())
         .envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, ranks.to_string())))
         .envs(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"].map(|name| (name, "lo")))
+        .env("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
         .env(LAUNCHER_HOLDS_STORE, "True");
     end_with_parent(&mut command);
 

@@ -13,7 +13,7 @@ use crate::error::{Error, ErrorKind, Result, Site, ensure};
 use crate::raw::c10d::{Backend, Collective, Work};
 use crate::raw::cuda::is_capturing;
 use crate::raw::observe::{self, Errand, Event};
-use crate::{Device, Tensor};
+use crate::{Device, Tensor, cuda};
 
 /// How often a wait looks for a verdict.
 const POLL: Duration = Duration::from_millis(50);
@@ -47,8 +47,11 @@ impl Links {
     }
 
     fn check_alive(&self, site: Site) -> Result<()> {
-        let verdict = self.monitor.as_ref().and_then(Monitor::verdict);
-        verdict.map_or(Ok(()), |verdict| Err(Self::ended(verdict, site)))
+        let Some(monitor) = &self.monitor else { return Ok(()) };
+        if self.nccl.as_ref().is_some_and(|(nccl, _)| nccl.has_failed()) {
+            monitor.diagnose("NCCL has failed");
+        }
+        monitor.verdict().map_or(Ok(()), |verdict| Err(Self::ended(verdict, site)))
     }
 
     /// For an error of c10d's.
@@ -153,10 +156,11 @@ impl Drop for Links {
     fn drop(&mut self) {
         let site = Site::here("Group::drop");
         let is_alive = self.check_alive(site).is_ok();
-        if let Some((nccl, _)) = self.nccl.as_ref().filter(|_| is_alive) {
-            let _ = nccl.stop(false, site);
-        }
-        self.monitor.iter().for_each(Monitor::leave);
+        let nccl = self.nccl.as_ref().filter(|_| is_alive);
+        let is_idle = nccl.is_some_and(|&(_, device)| cuda::synchronize(device).is_ok());
+        let all_have_left = self.monitor.as_ref().is_some_and(Monitor::leave);
+        // An orderly end waits for the other ranks' own.
+        let _ = nccl.map(|(nccl, _)| nccl.stop(!(is_idle && all_have_left), site));
         if !is_alive {
             // They would wait for work that can never finish.
             mem::forget((self.gloo.clone(), self.nccl.clone()));

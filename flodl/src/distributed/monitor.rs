@@ -3,7 +3,7 @@
 //! Each rank writes a pulse to the store: a count of its beats, and one of the collectives that it has
 //! begun. Whoever first knows of a failure writes a verdict there, which ends the group.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, OnceLock};
 use std::thread;
@@ -33,6 +33,7 @@ enum Request {
 struct Shared {
     begun: AtomicU64,
     verdict: OnceLock<String>,
+    all_have_left: AtomicBool,
 }
 
 pub(super) struct Monitor {
@@ -60,6 +61,7 @@ impl Monitor {
                     // So that the others can read it before this process exits.
                     thread::sleep(3 * BEAT);
                 }
+                let _running = exit::postpone();
                 shared.verdict.get_or_init(|| verdict);
                 drop(finishing);
                 abort();
@@ -97,9 +99,11 @@ impl Monitor {
             .get_or_init(|| format!("{} does not answer: it is frozen or cut off", self.holder))
     }
 
-    /// Waits a moment for the others, which may not have read all that this rank has sent.
-    pub fn leave(&self) {
+    /// Waits a moment for the others, which may not have read all that this rank has sent. Returns
+    /// whether they have left too.
+    pub fn leave(&self) -> bool {
         self.ask(Request::Leave);
+        self.shared.all_have_left.load(Relaxed)
     }
 
     fn ask(&self, request: Request) {
@@ -143,7 +147,7 @@ impl Watcher {
                 Ok(Request::Announce(reason)) => break reason,
                 Ok(Request::Leave) | Err(RecvTimeoutError::Disconnected) => {
                     // The store going away is the usual sign that the others are done.
-                    let _ = self.leave();
+                    self.shared.all_have_left.store(self.leave().unwrap_or(true), Relaxed);
                     return Ok(None);
                 }
                 Err(RecvTimeoutError::Timeout) => {}
@@ -215,16 +219,17 @@ impl Watcher {
         )
     }
 
-    fn leave(&self) -> Result<()> {
+    fn leave(&self) -> Result<bool> {
         self.write_pulse(LEFT)?;
         let start = Instant::now();
-        // Long enough for the others to find out, if they still expected this rank.
-        while start.elapsed() < 2 * HEARING * BEAT
-            && self.pulses()?.iter().any(|pulse| pulse.beats != LEFT)
-        {
+        while self.pulses()?.iter().any(|pulse| pulse.beats != LEFT) {
+            // Long enough for the others to find out, if they still expected this rank.
+            if start.elapsed() > 2 * HEARING * BEAT {
+                return Ok(false);
+            }
             thread::sleep(BEAT / 20);
         }
-        Ok(())
+        Ok(true)
     }
 }
 

@@ -9,7 +9,7 @@ use super::round::{Round, SUM};
 use crate::error::{Result, Site, ensure};
 use crate::on_drop::OnDrop;
 use crate::setters::setters;
-use crate::{DType, Module, Parameter, Tensor};
+use crate::{DType, Module, Parameter, Tensor, TensorOptions};
 
 /// Averages a model's gradients over a group's ranks, so that their optimizers take the same step.
 pub struct DataParallel {
@@ -67,7 +67,11 @@ impl DataParallel {
         let share = || match on_nccl && links.nccl.is_some() {
             // A replay does not know the others' counts, so the GPU adds them up.
             true => {
-                let own = Tensor::full(&[1], samples, self.group.device.into())?;
+                let own = Tensor::full(
+                    &[1],
+                    samples,
+                    TensorOptions::from(self.group.device).dtype(DType::F64),
+                )?;
                 let total = links.run(SUM, &own, &own, site)?;
                 (samples as f64 / total)?.select(0, 0)
             }

@@ -19,8 +19,6 @@ pub(super) struct Place {
     pub rank: usize,
     pub size: usize,
     pub local_rank: usize,
-    /// The ranks on this machine, as far as is known.
-    pub local_size: usize,
     pub host: String,
     pub port: u16,
     pub launcher_holds_store: bool,
@@ -63,7 +61,6 @@ impl Place {
             rank,
             size,
             local_rank: variables.optional(local_name)?.unwrap_or(rank),
-            local_size: variables.optional("LOCAL_WORLD_SIZE")?.unwrap_or(1),
             host: variables.needed::<String>("MASTER_ADDR")?.trim_matches(['[', ']']).to_owned(),
             port,
             launcher_holds_store: variables

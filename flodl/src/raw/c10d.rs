@@ -171,6 +171,12 @@ impl Backend {
         Ok(Work(work))
     }
 
+    /// For NCCL: whether its watchdog has ended some work half done.
+    pub fn has_failed(&self) -> bool {
+        // SAFETY: the backend is alive.
+        unsafe { (loaded().backend_has_failed)(self.0) }
+    }
+
     /// `at_once` gives up the work that is under way. NCCL's returns only once no graph refers to it.
     pub fn stop(&self, at_once: bool, site: Site) -> Result<()> {
         // SAFETY: the backend is alive.
