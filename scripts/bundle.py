@@ -2,7 +2,7 @@
 """Packs the tests, examples and benchmarks for a GPU host that has PyTorch but no Rust.
 
 It builds them with CUDA, and writes bundle/binaries.tar.xz and bundle/run. Copy that folder to the
-host, and see `bundle/run --help`.
+host, and see `bundle/run --help`. Arguments such as `tests/api` or `'examples/*'` pack only those.
 """
 
 import json
@@ -12,6 +12,7 @@ import sys
 import tarfile
 import tempfile
 from collections.abc import Iterator
+from fnmatch import fnmatch
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -36,7 +37,12 @@ def built_binaries() -> Iterator[tuple[str, Path]]:
 
 
 def main() -> None:
-    binaries = dict(built_binaries())
+    patterns = sys.argv[1:] or ["*"]
+    binaries = {
+        name: binary
+        for name, binary in built_binaries()
+        if any(fnmatch(name, pattern) for pattern in patterns)
+    }
     BUNDLE.mkdir(exist_ok=True)
     archive = BUNDLE / "binaries.tar.xz"
     with tempfile.TemporaryDirectory() as scratch, tarfile.open(archive, "w:xz", preset=3) as tar:
