@@ -22,6 +22,6 @@ pub use load::{Library, LoadError, library};
 pub use nvrtc::{Nvrtc, Unit};
 pub use platform::{
     at_exit, clear_lazily, end_with_parent, has_nvidia_driver, peak_resident_memory,
-    sleep_precisely,
+    sleep_precisely, wake_without_preempting,
 };
 pub use types::*;

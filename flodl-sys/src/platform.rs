@@ -34,6 +34,14 @@ pub fn end_with_parent(command: &mut Command) {
     unsafe { command.pre_exec(ask) };
 }
 
+/// When this thread, or one that it starts, is woken, it no longer pushes a running one off its core.
+pub fn wake_without_preempting() {
+    // SAFETY: the parameter is alive. If it fails, scheduling stays as it was.
+    unsafe {
+        libc::sched_setscheduler(0, libc::SCHED_BATCH, &libc::sched_param { sched_priority: 0 })
+    };
+}
+
 /// Makes this thread's short sleeps end on time. By default each may run 50 µs over.
 pub fn sleep_precisely() {
     // SAFETY: this option takes a number of nanoseconds. If it fails, sleeps stay as they were.

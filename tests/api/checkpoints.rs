@@ -74,6 +74,14 @@ impl Run {
 
     /// To the end, or until `goes_on`, which is asked after each step, says no.
     pub fn train(&mut self, mut goes_on: impl FnMut(&mut Self, u64) -> Result<bool>) -> Result<()> {
+        self.train_with(&mut goes_on)
+    }
+
+    /// Not generic, or the step's closure would have a type, and so a graph, for each caller.
+    fn train_with(
+        &mut self,
+        goes_on: &mut dyn FnMut(&mut Self, u64) -> Result<bool>,
+    ) -> Result<()> {
         while self.loader.position().epoch < EPOCHS {
             for batch in self.loader.epoch() {
                 let (images, labels) = batch?;

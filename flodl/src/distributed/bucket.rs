@@ -60,9 +60,22 @@ impl Bucket {
         self.slots.push(Slot { parameter: parameter.clone(), index, layout });
     }
 
-    /// Zeros, marked as if each parameter had a gradient.
+    /// Marked as if each parameter had a gradient. Each slot must then be written.
     pub fn vector(&self) -> Result<Tensor> {
-        let vector = Tensor::zeros(&[self.length + self.slots.len()], self.options)?;
+        let shape = [self.length + self.slots.len()];
+        // Clearing it all is one short kernel on a GPU, and a long pass on the CPU.
+        let vector = if self.options.device.is_cuda() {
+            Tensor::zeros(&shape, self.options)?
+        } else {
+            let vector: Tensor = aten!("empty.memory_format", &shape[..], self.options.dtype)?;
+            for Slot { parameter, layout, .. } in &self.slots {
+                let (end, count) = (layout.offset + parameter.numel(), parameter.numel());
+                vector
+                    .narrow(0, end as isize, count.next_multiple_of(ALIGNMENT) - count)?
+                    .zero_()?;
+            }
+            vector
+        };
         self.marks(&vector)?.fill_(1).map(|()| vector)
     }
 

@@ -103,6 +103,7 @@ impl Round {
             })?),
             None => {
                 parcel.lacks_some = true;
+                slot.within(&parcel.vector)?.zero_()?;
                 parcel.bucket.marks(&parcel.vector)?.select(0, at as isize)?.zero_()?;
             }
         }

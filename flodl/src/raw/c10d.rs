@@ -3,8 +3,8 @@
 use std::ffi::CString;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::os::fd::IntoRawFd;
-use std::ptr;
 use std::time::Duration;
+use std::{ptr, thread};
 
 use flodl_sys::{
     self as sys, flodl_backend, flodl_collective, flodl_member, flodl_store, flodl_work,
@@ -108,15 +108,24 @@ impl Member<'_> {
     /// Connects to every other rank. It listens at `address`, or else where PyTorch would.
     pub fn gloo(self, address: Option<IpAddr>, site: Site) -> Result<Backend> {
         let address = c_text(&address.map(|address| address.to_string()).unwrap_or_default());
-        // SAFETY: all that it points to is alive.
-        self.join(|member, out| unsafe {
-            check((loaded().gloo_new)(member, address.as_ptr(), out), site)
-        })
+        let connect = || {
+            // Gloo's threads inherit this. Its reader spins while its writer holds a lock, so with few cores,
+            // one that displaces the other costs a whole time slice.
+            sys::wake_without_preempting();
+            // SAFETY: all that it points to is alive.
+            self.join(|member, out| unsafe {
+                check((loaded().gloo_new)(member, address.as_ptr(), out), site)
+            })
+        };
+        let outcome = thread::scope(|scope| {
+            thread::Builder::new().spawn_scoped(scope, connect).map(|thread| thread.join())
+        })?;
+        outcome.unwrap_or_else(|panic| Err(site.panicked("connecting", &*panic)))
     }
 
     /// It connects in its first collective.
     pub fn nccl(self, gpu: Gpu, site: Site) -> Result<Backend> {
-        // SAFETY: likewise.
+        // SAFETY: all that it points to is alive.
         self.join(|member, out| unsafe { check((gpu.api.nccl_new)(member, out), site) })
     }
 }
