@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Tabulates data-parallel steps on the CPU, in flodl and under PyTorch's DistributedDataParallel.
 
-Each rank has one thread, and 64 samples for a perceptron with four hidden layers. The two take turns.
+Each rank has one thread, and 64 samples for a perceptron with four hidden layers. The two take
+turns.
 """
 
 import argparse

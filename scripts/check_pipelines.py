@@ -27,7 +27,7 @@ def example(args: argparse.Namespace, name: str, *arguments: object) -> None:
     cargo = ["cargo", "run", "--quiet", "--release", "--example", name, "--"]
     program = [args.examples / name] if args.examples else cargo
     command = [*program, *arguments, "--device", args.device]
-    subprocess.run(map(str, command), check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
 
 
 def separation_matches(args: argparse.Namespace, folder: Path) -> bool:

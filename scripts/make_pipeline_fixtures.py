@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes tests/api/files/pipelines.npz: small inputs, and what librosa 0.11 and eventcv 1.0.7 give."""
+"""Writes tests/api/files/pipelines.npz: small inputs, and librosa's and eventcv's results."""
 
 from pathlib import Path
 
