@@ -42,4 +42,4 @@ def video(random: np.random.Generator) -> dict[str, np.ndarray]:
 
 if __name__ == "__main__":
     generator = np.random.default_rng(0)
-    np.savez_compressed(FILE, **sound(generator), **video(generator))
+    np.savez_compressed(FILE, allow_pickle=False, **sound(generator), **video(generator))
