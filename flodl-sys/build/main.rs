@@ -7,6 +7,7 @@ mod choose;
 #[path = "../src/libtorch.rs"]
 mod libtorch;
 mod pip;
+mod reuse;
 mod shim;
 mod wheels;
 

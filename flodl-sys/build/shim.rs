@@ -5,7 +5,9 @@ use std::process::Command;
 use std::{fs, io, thread};
 
 use crate::Result;
+use crate::cache_folder::cache_folder;
 use crate::libtorch::Libtorch;
+use crate::reuse::Slot;
 
 pub struct Compiler(cc::Tool);
 
@@ -38,11 +40,29 @@ impl Compiler {
             cuda.arg(toolkit.join("lib/libcudart.so.13"));
             cuda
         });
+        let provide = |command: Command, sources: &str, name: &str| {
+            let slot = self.slot(&command, libtorch);
+            let output = out.join(name).with_extension("so");
+            if !slot.as_ref().is_some_and(|slot| slot.fetch(&output)) {
+                compile(command, sources, out, name)?;
+                // A cache that cannot be written is done without.
+                let _ = slot.map(|slot| slot.keep(&output));
+            }
+            Ok(())
+        };
         thread::scope(|scope| {
-            let cuda = cuda.map(|cuda| scope.spawn(|| compile(cuda, "csrc/cuda", out, "cuda")));
-            compile(core, "csrc", out, "core")?;
+            let cuda = cuda.map(|cuda| scope.spawn(|| provide(cuda, "csrc/cuda", "cuda")));
+            provide(core, "csrc", "core")?;
             cuda.map_or(Ok(()), |job| job.join().expect("compiling does not panic"))
         })
+    }
+
+    fn slot(&self, command: &Command, libtorch: &Libtorch) -> Option<Slot> {
+        let compiler = self.0.to_command().arg("--version").output().ok()?.stdout;
+        let library = fs::metadata(libtorch.library("torch_cpu")).ok()?;
+        let library = (library.len(), library.modified().ok()?);
+        let recipe = (format!("{command:?}"), compiler, library, include_str!("shim.rs"));
+        Slot::new(&cache_folder()?.join("shims"), recipe, Path::new("csrc")).ok()
     }
 
     fn command(&self, libtorch: &Libtorch, libraries: &[&str]) -> Command {

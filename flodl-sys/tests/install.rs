@@ -11,6 +11,8 @@ mod choose;
 mod libtorch;
 #[path = "../build/pip.rs"]
 mod pip;
+#[path = "../build/reuse.rs"]
+mod reuse;
 #[path = "../build/wheels.rs"]
 mod wheels;
 
@@ -160,4 +162,20 @@ fn a_wrong_libtorch_says_what_is_wrong_and_what_to_do() {
     let cuda_12 = [("lib/libtorch_cuda.so", ""), ("version.py", "__version__ = '2.11.1+cu128'")];
     refused(site(11, &cuda_12).path(), true, "cu128");
     assert!(choose::named(site(11, &cuda_12).path(), false).is_ok());
+}
+
+#[test]
+fn a_built_shim_is_reused_only_for_the_same_recipe_and_sources() {
+    let home = home();
+    let [sources, built, fetched] = ["csrc", "built", "fetched"].map(|name| home.path().join(name));
+    let slot = |recipe| reuse::Slot::new(&home.path().join("shims"), recipe, &sources).unwrap();
+    write(&sources.join("cuda/a.hpp"), "one");
+    write(&built, "machine code");
+    assert!(!slot("-O2").fetch(&fetched));
+    slot("-O2").keep(&built).unwrap();
+    assert!(slot("-O2").fetch(&fetched));
+    assert_eq!(fs::read_to_string(&fetched).unwrap(), "machine code");
+    assert!(!slot("-O3").fetch(&fetched));
+    write(&sources.join("cuda/a.hpp"), "two");
+    assert!(!slot("-O2").fetch(&fetched));
 }
