@@ -99,9 +99,10 @@ typedef void (*flodl_receiver)(void* context, const flodl_value* results, size_t
 // anything uses libtorch.
 flodl_error* flodl_init(void);
 flodl_error* flodl_op_find(const char* name, size_t length, const flodl_op** out);
-// Arguments left off the end take their defaults. `receive` is lent the results.
+// Arguments left off the end take their defaults. `receive` is lent the results. Unless
+// `any_dtype` is set, it is an error if one has a dtype that Rust has no name for.
 flodl_error* flodl_op_call(const flodl_op* op, const flodl_value* args, size_t count,
-                           flodl_receiver receive, void* context);
+                           bool any_dtype, flodl_receiver receive, void* context);
 
 // ---- observe.cpp
 
@@ -124,13 +125,18 @@ typedef struct flodl_tensor_info {
   int64_t offset;
   const flodl_storage* storage;
   void* storage_data;
+  size_t storage_bytes;
+  size_t element_size;
   int32_t dtype;  // c10::ScalarType
   int32_t device;
   uint32_t version;       // counts writes in place
   uint32_t hook_changes;  // counts gradient hooks added and removed
   bool requires_grad;
   bool is_contiguous;
-  bool is_dense;  // no gaps and no overlap, in any order of axes
+  bool is_dense;   // no gaps and no overlap, in any order of axes
+  bool is_number;  // libtorch made it of a number, and it has no say in a result's dtype
+  bool is_conj;
+  bool is_neg;
 } flodl_tensor_info;
 
 void flodl_tensor_retain(flodl_tensor* tensor);
@@ -148,10 +154,28 @@ flodl_error* flodl_tensor_set_data(flodl_tensor* tensor, flodl_tensor* data);
 // A weak reference keeps an address from being reused, but not the memory of the elements.
 void flodl_tensor_retain_weak(flodl_tensor* tensor);
 void flodl_tensor_release_weak(flodl_tensor* tensor);
-flodl_tensor* flodl_tensor_upgrade(flodl_tensor* tensor);        // null if it is gone
+flodl_tensor* flodl_tensor_upgrade(flodl_tensor* tensor);  // null if it is gone
+
+// ---- storage.cpp
+
+// How a tensor reads a storage.
+typedef struct flodl_form {
+  const int64_t* sizes;
+  const int64_t* strides;
+  size_t rank;
+  int64_t offset;
+  int32_t dtype;  // c10::ScalarType
+  bool is_conj;
+  bool is_neg;
+} flodl_form;
+
 flodl_storage* flodl_storage_retain_weak(flodl_tensor* tensor);  // null if it has none
 void flodl_storage_release_weak(flodl_storage* storage);
 size_t flodl_storage_holders(flodl_storage* storage);
+// A tensor with no history. Both fail if a storage is gone or has the wrong size.
+flodl_error* flodl_storage_view(flodl_storage* storage, const flodl_form* form, flodl_tensor** out);
+// Exchanges their memory, under all tensors that use them.
+flodl_error* flodl_storage_swap(flodl_storage* first, flodl_storage* second);
 
 // ---- map.cpp
 

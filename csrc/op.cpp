@@ -4,6 +4,7 @@
 
 #include <c10/core/InferenceMode.h>
 
+#include <algorithm>
 #include <string_view>
 #include <unordered_map>
 
@@ -127,13 +128,13 @@ flodl_error* flodl_op_find(const char* name, size_t length, const flodl_op** out
 }
 
 flodl_error* flodl_op_call(const flodl_op* op, const flodl_value* args, size_t count,
-                           flodl_receiver receive, void* context) {
+                           bool any_dtype, flodl_receiver receive, void* context) {
   return flodl::guarded([&] {
     const auto& handle = static_cast<const flodl::Operator*>(op)->handle;
     auto stack = flodl::bind(handle.schema(), {args, count});
     flodl::check_writable(*op, stack);
     handle.callBoxed(stack);
-    for (const auto& result : stack) flodl::check_representable(result);
+    if (!any_dtype) std::ranges::for_each(stack, flodl::check_representable);
     const flodl::Lent results(stack);
     receive(context, results.data(), results.size());
   });

@@ -57,6 +57,10 @@ void flodl_tensor_describe(flodl_tensor* handle, flodl_tensor_info* out) {
   out->dtype = static_cast<int32_t>(tensor.scalar_type());
   out->device = flodl::from_device(tensor.device());
   out->version = tensor.is_inference() ? 0 : tensor._version();
+  out->element_size = tensor.itemsize();
+  out->is_number = tensor.unsafeGetTensorImpl()->is_wrapped_number();
+  out->is_conj = tensor.is_conj();
+  out->is_neg = tensor.is_neg();
   out->hook_changes = flodl::hook_changes(tensor);
   out->requires_grad = tensor.requires_grad();
   if (tensor.layout() != c10::kStrided || !tensor.has_storage()) return;
@@ -65,6 +69,7 @@ void flodl_tensor_describe(flodl_tensor* handle, flodl_tensor_info* out) {
   out->offset = tensor.storage_offset();
   out->storage = reinterpret_cast<const flodl_storage*>(storage);
   out->storage_data = storage->_mutable_data_ptr_no_checks().get();
+  out->storage_bytes = storage->nbytes();
   out->is_contiguous = tensor.is_contiguous();
   out->is_dense = tensor.is_non_overlapping_and_dense();
 }
@@ -136,19 +141,4 @@ void flodl_tensor_release_weak(flodl_tensor* tensor) {
 
 flodl_tensor* flodl_tensor_upgrade(flodl_tensor* tensor) {
   return reinterpret_cast<flodl_tensor*>(c10::raw::weak_intrusive_ptr::lock(flodl::impl(tensor)));
-}
-
-flodl_storage* flodl_storage_retain_weak(flodl_tensor* tensor) {
-  if (!flodl::impl(tensor)->has_storage()) return nullptr;
-  c10::StorageImpl* storage = flodl::impl(tensor)->unsafe_storage().unsafeGetStorageImpl();
-  return reinterpret_cast<flodl_storage*>(c10::raw::intrusive_ptr::make_weak(storage));
-}
-
-void flodl_storage_release_weak(flodl_storage* storage) {
-  c10::raw::weak_intrusive_ptr::decref(flodl::impl(storage));
-}
-
-size_t flodl_storage_holders(flodl_storage* storage) {
-  using Weak = c10::weak_intrusive_ptr<c10::StorageImpl>;
-  return Weak::reclaim_copy(flodl::impl(storage)).use_count();
 }

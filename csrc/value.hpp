@@ -36,7 +36,7 @@ inline c10::IValue to_ivalue(const flodl_value& value, const c10::Type& expected
   void* pointer = const_cast<void*>(value.pointer);
   switch (value.kind) {
     case FLODL_VALUE_NONE:
-      return {};
+      return expected.kind() == c10::TensorType::Kind ? c10::IValue(at::Tensor()) : c10::IValue();
     case FLODL_VALUE_BOOL:
       return value.integer != 0;
     case FLODL_VALUE_INT:

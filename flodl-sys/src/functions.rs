@@ -15,6 +15,7 @@ function_table! {
             op: *const flodl_op,
             args: *const flodl_value,
             count: usize,
+            any_dtype: bool,
             receive: flodl_receiver,
             context: *mut c_void
         ) -> Status;
@@ -69,6 +70,12 @@ function_table! {
         fn storage_retain_weak(tensor: *mut flodl_tensor) -> *mut flodl_storage;
         fn storage_release_weak(storage: *mut flodl_storage);
         fn storage_holders(storage: *mut flodl_storage) -> usize;
+        fn storage_view(
+            storage: *mut flodl_storage,
+            form: *const flodl_form,
+            out: *mut *mut flodl_tensor
+        ) -> Status;
+        fn storage_swap(first: *mut flodl_storage, second: *mut flodl_storage) -> Status;
 
         fn tensor_map(file: i32, offset: u64, size: usize, out: *mut *mut flodl_tensor) -> Status;
 

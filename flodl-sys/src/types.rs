@@ -122,6 +122,8 @@ header_types! {
         offset: i64,
         storage: *const flodl_storage,
         storage_data: *mut c_void,
+        storage_bytes: usize,
+        element_size: usize,
         dtype: i32,
         device: i32,
         version: u32,
@@ -129,6 +131,19 @@ header_types! {
         requires_grad: bool,
         is_contiguous: bool,
         is_dense: bool,
+        is_number: bool,
+        is_conj: bool,
+        is_neg: bool,
+    }
+
+    struct flodl_form {
+        sizes: *const i64,
+        strides: *const i64,
+        rank: usize,
+        offset: i64,
+        dtype: i32,
+        is_conj: bool,
+        is_neg: bool,
     }
 
     struct flodl_pass {

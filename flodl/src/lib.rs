@@ -17,6 +17,7 @@ mod environment;
 mod error;
 #[cfg(feature = "event-camera")]
 pub mod event_camera;
+mod fusion;
 pub mod io;
 pub mod metrics;
 mod module;

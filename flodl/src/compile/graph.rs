@@ -4,6 +4,7 @@ use std::any::Any;
 use std::rc::Rc;
 
 use super::Body;
+use super::capture::{Capture, Failure};
 use super::host_state::Snapshot;
 use super::recorder::{Recording, record};
 use super::trace::Origin;
@@ -11,16 +12,16 @@ use crate::autograd::mode::no_grad;
 use crate::cuda::{self, CudaStream, PlanHold};
 use crate::device::Device;
 use crate::error::{Result, Site};
+use crate::fusion;
 use crate::on_drop::OnDrop;
 use crate::profile::CapturedSpans;
-use crate::raw::cuda::{GraphHandle, StreamId, exclude_captures, race};
+use crate::raw::cuda::{StreamId, exclude_captures, race};
 use crate::raw::observe::Errand;
 use crate::raw::{Use, WeakHandle};
 use crate::tensor::{Tensor, TensorGroup};
 
 pub(super) struct Graph {
-    handle: GraphHandle,
-    spans: CapturedSpans,
+    pub capture: Capture,
     inputs: Vec<Tensor>,
     /// Where the graph expects the gradients from before the step, and whose they are.
     gradients: Vec<(WeakHandle, Tensor)>,
@@ -33,8 +34,6 @@ pub(super) struct Graph {
     pub replays: u64,
     /// The stream of the latest replay.
     latest: CudaStream,
-    /// The graph has the address of this stream's cuBLAS workspace, so nobody else may use it.
-    capture_stream: CudaStream,
     /// The graph has the addresses of these, and does not keep them alive.
     outside: Vec<Tensor>,
     /// Those of them whose writes autograd counts.
@@ -46,14 +45,15 @@ pub(super) struct Graph {
 
 impl Graph {
     /// Captures `body`, which must do what `reference` did. Nothing runs on the GPU, and if it
-    /// fails the host state is as it was.
+    /// fails the host state is as it was. `fusion` is an error if it is not to be tried, with the reason.
     pub fn capture<O: TensorGroup>(
         reference: &Recording,
         device: Device,
         inputs: &[Tensor],
+        fusion: std::result::Result<(), &str>,
         site: Site,
         body: Body<'_, O>,
-    ) -> Result<(Self, Recording)> {
+    ) -> std::result::Result<(Self, Recording), Failure> {
         let before = reference.state.snapshot();
         let _rollback = OnDrop(|| drop(before.restore(site)));
         let inputs = private_copies(inputs)?;
@@ -79,32 +79,34 @@ impl Graph {
         // The graph cannot use what the warm-up left in the cache, nor free it while capturing.
         cuda::empty_cache()?;
         let reserved = cuda::memory_stats(device)?.reserved;
-        let (capture_stream, current) = (CudaStream::new(device)?, CudaStream::current(device)?);
-        // The race check takes the captured operators to run, and must find them in order.
-        capture_stream.id.wait_stream(current.id, site)?;
-        let captured = GraphHandle::capture(capture_stream.id, &reference.generators, site, || {
-            CapturedSpans::collect(|| record(&inputs, Some(reference.trace.clone()), site, body))
-        });
-        // The stream may have earlier work, which used the workspace that replays will.
-        current.id.wait_stream(capture_stream.id, site)?;
-        let (handle, (spans, (results, recording))) = captured?;
+        let stream = CudaStream::new(device)?;
+        let (handle, (spans, ((results, recording), traced))) =
+            Capture::graph_of(&stream, &reference.generators, site, || {
+                let mut call = || record(&inputs, Some(reference.trace.clone()), site, body);
+                CapturedSpans::collect(|| match fusion {
+                    Ok(()) => fusion::trace(device, site, call),
+                    Err(reason) => Ok((call()?, Err(reason.to_owned()))),
+                })
+            })?;
         if let Some(how) = recording.trace.difference(&reference.trace) {
-            return Err(site.error(crate::ErrorKind::StepChanged, how));
+            return Err(site.error(crate::ErrorKind::StepChanged, how).into());
         }
+        let capture = Capture { handle, spans, streams: vec![stream], explanation: String::new() };
+        let traced = recording.obstacle.clone().map_or(traced, Err);
+        let capture =
+            capture.fused(traced, &reference.generators, site).map_err(Failure::Fusion)?;
         let changed =
             outside.iter().zip(versions).filter(|(tensor, then)| version(tensor) != *then);
         let graph = Self {
             changed: changed.map(|(tensor, _)| tensor.clone()).collect(),
-            handle,
-            spans,
+            capture,
             inputs,
             gradients,
             results: Box::new(results),
             after: recording.state.snapshot(),
             footprint: cuda::memory_stats(device)?.reserved.saturating_sub(reserved),
             replays: 0,
-            latest: current,
-            capture_stream,
+            latest: CudaStream::current(device)?,
             outside,
             _plans: plans,
             errands: recording.errands.clone(),
@@ -113,7 +115,7 @@ impl Graph {
     }
 
     pub fn device(&self) -> Device {
-        self.capture_stream.device()
+        self.latest.device()
     }
 
     /// Runs the step on the current stream, and returns copies of its results.
@@ -143,8 +145,9 @@ impl Graph {
             for (slot, input) in self.inputs.iter().zip(inputs) {
                 slot.copy_(input)?;
             }
-            let launch = |events: &[&_]| self.handle.replay(recording.is_random, events, site);
-            self.spans.replay(self.handle.marks(), self.latest.id, site, launch)?;
+            let Capture { handle, spans, .. } = &mut self.capture;
+            let launch = |events: &[&_]| handle.replay(recording.is_random, events, site);
+            spans.replay(handle.marks(), self.latest.id, site, launch)?;
             self.replays += 1;
             self.changed.iter().try_for_each(|tensor| tensor.0.note_write(site))?;
             self.after.restore(site)?;

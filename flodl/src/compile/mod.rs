@@ -2,8 +2,10 @@
 //!
 //! `step` sorts calls into variants. Each `variant` has the `recorder` watch eager calls, which
 //! gives a `trace` of the operators and the `host_state` that they depend on. Once traces agree it
-//! captures a `graph`, and replays that while the host state stays as it was.
+//! captures a `graph`, and replays that while the host state stays as it was. A graph's kernels
+//! are in its `capture`.
 
+mod capture;
 mod graph;
 mod host_state;
 mod log;

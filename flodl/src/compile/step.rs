@@ -12,6 +12,7 @@ use crate::autograd::mode::is_grad_enabled;
 use crate::cuda;
 use crate::error::{Result, Site};
 use crate::raw::switch;
+use crate::setters::setters;
 use crate::tensor::{Tensor, TensorGroup, TensorOptions};
 
 /// Each may hold a graph, with memory for all of the step's intermediate results.
@@ -24,6 +25,7 @@ const MOST_VARIANTS: usize = 32;
 pub struct CompiledStep {
     variants: Vec<(Key, Variant)>,
     log: Log,
+    fuse: bool,
 }
 
 /// What is known of a call before it runs.
@@ -60,6 +62,11 @@ impl CompiledStep {
         Self::default()
     }
 
+    setters! {
+        /// Whether to [fuse](#fusion) the step's kernels; false unless set.
+        fuse: bool;
+    }
+
     /// Takes one step on `inputs`. The closure may return any [`TensorGroup`].
     #[track_caller]
     pub fn run<const N: usize, O: TensorGroup>(
@@ -94,6 +101,25 @@ impl CompiledStep {
     /// Why some calls on a GPU run eagerly for good. It is empty if none do.
     pub fn eager_reasons(&self) -> &[String] {
         &self.log.reasons
+    }
+
+    /// For each graph, what was fused, what was not and why; and why any calls run eagerly. It is for
+    /// people to read, and its wording may change.
+    pub fn explain(&self) -> String {
+        let graphs = self.variants.iter().filter_map(|(key, variant)| {
+            let shapes: Vec<_> = key.inputs.iter().map(|input| &input.shape).collect();
+            Some(format!("a graph for {shapes:?}: {}", variant.graph.as_ref()?.capture.explanation))
+        });
+        let eager = self
+            .eager_reasons()
+            .iter()
+            .map(|reason| format!("calls run eagerly, because {reason}\n"));
+        let text: String = graphs.chain(eager).collect();
+        if text.is_empty() {
+            "there is no graph; that takes a GPU and four calls\n".to_owned()
+        } else {
+            text
+        }
     }
 
     fn dispatch<O: TensorGroup>(
@@ -149,7 +175,7 @@ impl CompiledStep {
             }
             return None;
         }
-        self.variants.push((key, Variant::default()));
+        self.variants.push((key, Variant::new(self.fuse)));
         Some(self.variants.len() - 1)
     }
 

@@ -1,10 +1,11 @@
 //! The life of one form of a step: warming up, replaying with checks, or running eagerly for good.
 
 use super::Body;
+use super::capture::Failure;
 use super::graph::{Graph, copy_back, private_copies};
 use super::log::{Log, unshared};
 use super::recorder::{Recording, record};
-use crate::error::{ErrorKind, Result, Site};
+use crate::error::{ErrorKind, Result, Site, notice};
 use crate::raw::observe::state_epoch;
 use crate::tensor::{Tensor, TensorGroup};
 
@@ -35,6 +36,8 @@ pub(super) struct Variant {
     /// The call that the next is compared with.
     reference: Option<Recording>,
     pub graph: Option<Graph>,
+    /// Why its graphs are not to be fused, if they are not.
+    unfused: Option<String>,
     gave_up: bool,
     /// Eager calls since the last start.
     recorded: u32,
@@ -49,6 +52,10 @@ pub(super) struct Variant {
 }
 
 impl Variant {
+    pub fn new(fuse: bool) -> Self {
+        Self { unfused: (!fuse).then(|| "fusion is off".to_owned()), ..Self::default() }
+    }
+
     pub fn applies(&self) -> bool {
         self.reference.as_ref().is_none_or(|reference| reference.state.applies())
     }
@@ -154,7 +161,8 @@ impl Variant {
         else {
             return log.run_plainly(inputs, body);
         };
-        match Graph::capture(reference, device, inputs, site, body) {
+        let fusion = self.unfused.as_deref().map_or(Ok(()), Err);
+        match Graph::capture(reference, device, inputs, fusion, site, body) {
             Ok((graph, recording)) => {
                 log.stats.captures += 1;
                 let obstacle = recording.obstacle.clone();
@@ -166,7 +174,12 @@ impl Variant {
                 }
                 results
             }
-            Err(failure) => {
+            Err(Failure::Fusion(failure)) if self.unfused.is_none() => {
+                notice(format_args!("a CompiledStep is not fused, because that failed: {failure}"));
+                self.unfused = Some(format!("that failed: {failure}"));
+                log.run_plainly(inputs, body)
+            }
+            Err(Failure::Step(failure) | Failure::Fusion(failure)) => {
                 // If the step fails when run plainly too, the capture was not at fault.
                 let results = log.run_plainly(inputs, body)?;
                 match failure.kind() {
@@ -207,7 +220,8 @@ impl Variant {
     fn start_again(&mut self, log: &mut Log) {
         self.lose_graph("the tensors that it uses keep being replaced; pass them as inputs", log);
         let Self { false_starts, epoch, gave_up, .. } = *self;
-        *self = Self { false_starts, epoch, gave_up, ..Self::default() };
+        *self =
+            Self { false_starts, epoch, gave_up, unfused: self.unfused.take(), ..Self::default() };
     }
 
     /// Drops the graph. If that keeps happening before it has paid off, it gives up for `reason`.

@@ -12,6 +12,9 @@ pub struct Region {
 }
 
 impl Region {
+    /// A buffer's first byte.
+    pub const FIRST: Self = Self { start: 0, axes: Vec::new() };
+
     /// From a tensor's layout, which counts in elements. None if it has no elements.
     pub fn new(offset: usize, sizes: &[usize], strides: &[usize], element: usize) -> Option<Self> {
         let axes = sizes

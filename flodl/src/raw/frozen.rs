@@ -1,9 +1,6 @@
 //! A tensor that threads can share, because nothing can write to it.
 
-use std::ptr;
-
-use super::status::check;
-use super::{Handle, aten, loaded};
+use super::{Handle, aten};
 use crate::error::{Result, Site};
 
 /// The only holder of its storage, but for the short-lived aliases that [`read`](Self::read) lends.
@@ -18,11 +15,12 @@ unsafe impl Sync for Frozen {}
 impl Frozen {
     /// Takes the storage if nothing else holds it, and otherwise a copy.
     pub fn new(tensor: Handle, site: Site) -> Result<Self> {
-        let mut own = alias(&tensor, site)?;
+        let mut own = tensor.alias(site)?;
         drop(tensor);
         if own.storage_holders() > 1 {
             // An observer may know the copy's handle, so that too is exchanged for an alias.
-            own = alias(&aten!(site => "clone", own)?, site)?;
+            let copy: Handle = aten!(site => "clone", own)?;
+            own = copy.alias(site)?;
         }
         // The first such call changes the storage, so it must come before any thread shares it.
         own.keep_for_current_stream(site)?;
@@ -31,7 +29,7 @@ impl Frozen {
 
     /// `copy` must only read the alias, and return a tensor in new memory.
     pub fn read(&self, site: Site, copy: impl FnOnce(&Handle) -> Result<Handle>) -> Result<Handle> {
-        let alias = alias(&self.0, site)?;
+        let alias = self.0.alias(site)?;
         alias.keep_for_current_stream(site)?;
         copy(&alias)
     }
@@ -39,15 +37,5 @@ impl Frozen {
     pub fn thaw(self, site: Site) -> Result<Handle> {
         self.0.keep_for_current_stream(site)?;
         Ok(self.0)
-    }
-}
-
-/// Another tensor over the same elements, with no history, of which no observer knows.
-fn alias(tensor: &Handle, site: Site) -> Result<Handle> {
-    let mut alias = ptr::null_mut();
-    // SAFETY: the tensor is alive, and success gives a count on the new one.
-    unsafe {
-        check((loaded().tensor_alias)(tensor.as_ptr(), &mut alias), site)?;
-        Ok(Handle::adopt(alias).expect("an alias of a tensor is a tensor"))
     }
 }

@@ -19,6 +19,7 @@ mod op;
 mod op_info;
 pub mod profiler;
 mod status;
+mod storage;
 pub mod switch;
 mod tensor;
 pub mod threads;
@@ -32,11 +33,12 @@ pub use flodl_sys::{
 pub use frozen::Frozen;
 pub use generator::{GeneratorHandle, manual_seed};
 pub(crate) use op::aten;
-pub use op::{FromResults, Op, call_by_name};
+pub use op::{FromResults, Op, call_again, call_by_name};
 pub use op_info::{OpInfo, Use};
+pub use storage::{Form, WeakStorage};
 pub use tensor::{Facts, Handle, Layout};
 pub use value::{List, ToValue, Unset, Value, View};
-pub use weak::{WeakHandle, WeakStorage};
+pub use weak::WeakHandle;
 
 use flodl_sys::{Core, FLODL_CPU, Library};
 

@@ -32,6 +32,8 @@ pub enum Event<'a> {
     HostWork(&'static str),
     /// Work on the GPU that a graph can hold, if the host does this for each replay.
     Errand(&'a Rc<dyn Errand>),
+    /// A capture has a new mark, at which a replay can record an event.
+    Mark,
 }
 
 /// What the host must do around each launch of a graph.
@@ -51,6 +53,7 @@ thread_local! {
     /// There are observers.
     static ACTIVE: Cell<bool> = const { Cell::new(false) };
     static TRACKS_STREAMS: Cell<bool> = const { Cell::new(false) };
+    static UNHOOKED: Cell<bool> = const { Cell::new(false) };
     static HOOKED: Cell<bool> = const { Cell::new(false) };
     /// An observer is at work.
     static INSIDE: Cell<bool> = const { Cell::new(false) };
@@ -92,7 +95,7 @@ pub fn track_streams() {
 #[inline]
 pub(super) fn enter(site: Site) {
     profiler::note_call(site);
-    let wanted = ACTIVE.get() || TRACKS_STREAMS.get() || race::is_on();
+    let wanted = (ACTIVE.get() || TRACKS_STREAMS.get() || race::is_on()) && !UNHOOKED.get();
     if wanted || HOOKED.get() {
         HOOKED.set(wanted);
         SITE.set(site);
@@ -127,6 +130,14 @@ fn broadcast(site: Site, event: Event<'_>) -> Result<()> {
 pub fn unseen<R>(body: impl FnOnce() -> R) -> R {
     let outer = INSIDE.replace(true);
     let _resume = OnDrop(|| INSIDE.set(outer));
+    body()
+}
+
+/// Runs `body` with no observers, no race check and no tracking of tensors across streams. It
+/// answers for the order of its work and of the reuse of its memory.
+pub fn unhooked<R>(body: impl FnOnce() -> R) -> R {
+    let outer = UNHOOKED.replace(true);
+    let _resume = OnDrop(|| UNHOOKED.set(outer));
     body()
 }
 

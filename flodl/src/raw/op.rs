@@ -67,6 +67,24 @@ pub fn call_by_name<T: FromResults>(name: &str, site: Site, args: &[Value<'_>]) 
     call(find(name, site)?, site, args)
 }
 
+/// Repeats a call that an observer saw, and gives its tensors in the order of
+/// [`Value::each_place`]. They may have any dtype, so they must not reach a user.
+pub fn call_again(op: &OpInfo, site: Site, args: &[Value<'_>]) -> Result<Vec<Option<Handle>>> {
+    struct Places(Vec<Option<Handle>>);
+
+    impl FromResults for Places {
+        const ANY_DTYPE: bool = true;
+
+        fn from_results(results: &[Value<'_>]) -> Option<Self> {
+            let mut places = Vec::new();
+            Value::each_place(results, &mut |tensor| places.push(tensor.cloned()));
+            Some(Self(places))
+        }
+    }
+
+    call(op, site, args).map(|Places(places)| places)
+}
+
 fn find(name: &str, site: Site) -> Result<&'static OpInfo> {
     let (find, mut found) = (library(site)?.core.op_find, ptr::null());
     // SAFETY: the name has that length, and success gives an operator that is never freed.
@@ -88,7 +106,7 @@ fn call<T: FromResults>(op: &OpInfo, site: Site, args: &[Value<'_>]) -> Result<T
 
     let mut result: Option<T> = None;
     // SAFETY: the receiver and the slot are for the same type.
-    unsafe { call_untyped(op, site, args, receive::<T>, (&raw mut result).cast()) }?;
+    unsafe { call_untyped(op, site, args, T::ANY_DTYPE, receive::<T>, (&raw mut result).cast()) }?;
     result.ok_or_else(|| {
         site.error(ErrorKind::Other, format!("{} gave results of another type", op.name()))
     })
@@ -101,6 +119,7 @@ unsafe fn call_untyped(
     op: &OpInfo,
     site: Site,
     args: &[Value<'_>],
+    any_dtype: bool,
     receive: flodl_sys::flodl_receiver,
     slot: *mut c_void,
 ) -> Result<()> {
@@ -114,13 +133,17 @@ unsafe fn call_untyped(
     observe::enter(site);
     let call = loaded().op_call;
     // SAFETY: the values borrow what they point to, and the caller answers for the rest.
-    let failure =
-        unsafe { Failure::take(call(&op.0, args.as_ptr().cast(), args.len(), receive, slot)) };
+    let failure = unsafe {
+        Failure::take(call(&op.0, args.as_ptr().cast(), args.len(), any_dtype, receive, slot))
+    };
     failure.map_or(Ok(()), |failure| Err(failure.into_error(site, args)))
 }
 
 /// Something that an operator returns. It runs below C++ frames, so it must not panic.
 pub trait FromResults: Sized {
+    /// Whether it takes tensors whose dtype has no [`DType`].
+    const ANY_DTYPE: bool = false;
+
     fn from_results(results: &[Value<'_>]) -> Option<Self>;
 }
 

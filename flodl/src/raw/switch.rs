@@ -28,6 +28,11 @@ pub fn positions() -> u32 {
     (0..sys::FLODL_SWITCH_COUNT).map(|which| u32::from(position(which)) << which).sum()
 }
 
+/// Those of [`positions`] that all threads share.
+pub fn shared_positions() -> u32 {
+    positions() >> Switch::Deterministic as i32
+}
+
 /// All are off if libtorch is missing.
 fn position(which: i32) -> bool {
     // SAFETY: it only reads.

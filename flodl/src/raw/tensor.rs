@@ -30,6 +30,7 @@ pub struct Facts {
     pub storage: usize,
     /// Where the storage's bytes are.
     pub address: usize,
+    pub storage_bytes: usize,
     pub version: u32,
     /// Grows whenever a gradient hook is added or removed.
     pub hook_changes: u32,
@@ -37,10 +38,12 @@ pub struct Facts {
     pub is_contiguous: bool,
     /// No gaps and no overlap, in any order of axes.
     pub is_dense: bool,
+    /// libtorch made it of a number that an operator was given.
+    pub is_number: bool,
 }
 
 /// Where a tensor's elements lie in its storage, counted in elements.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Layout {
     pub sizes: Vec<usize>,
     pub strides: Vec<usize>,
@@ -64,7 +67,7 @@ impl Handle {
         self.0.addr().get()
     }
 
-    fn info(&self) -> flodl_tensor_info {
+    pub(super) fn info(&self) -> flodl_tensor_info {
         let mut info = MaybeUninit::uninit();
         // SAFETY: the tensor is alive, and the shim fills every field.
         unsafe {
@@ -82,11 +85,13 @@ impl Handle {
             device: device_from_code(info.device.into()),
             storage: info.storage.addr(),
             address: info.storage_data.expose_provenance(),
+            storage_bytes: info.storage_bytes,
             version: info.version,
             hook_changes: info.hook_changes,
             requires_grad: info.requires_grad,
             is_contiguous: info.is_contiguous,
             is_dense: info.is_dense,
+            is_number: info.is_number,
         }
     }
 
@@ -209,6 +214,16 @@ impl Handle {
         let start = std::ptr::with_exposed_provenance(address + plain.layout().offset * size);
         // SAFETY: those bytes are in the storage, which only this thread can write.
         Ok(take(unsafe { slice(start, numel * size) }))
+    }
+
+    /// Another tensor over the same elements, with no history, of which no observer knows.
+    pub fn alias(&self, site: Site) -> Result<Self> {
+        let mut alias = std::ptr::null_mut();
+        // SAFETY: the tensor is alive, and success gives a count on the new one.
+        unsafe {
+            check((loaded().tensor_alias)(self.as_ptr(), &mut alias), site)?;
+            Ok(Self::adopt(alias).expect("an alias of a tensor is a tensor"))
+        }
     }
 
     /// How many distinct tensors use this one's storage, itself included.

@@ -87,11 +87,16 @@ impl Value<'_> {
 
     /// Visits the tensors among `values`, those in lists too.
     pub fn each_tensor<'a>(values: &'a [Value<'a>], visit: &mut impl FnMut(&'a Handle)) {
+        Self::each_place(values, &mut |tensor| tensor.into_iter().for_each(&mut *visit));
+    }
+
+    /// Like [`each_tensor`](Self::each_tensor), with none for each value that is no tensor or list.
+    pub fn each_place<'a>(values: &'a [Value<'a>], visit: &mut impl FnMut(Option<&'a Handle>)) {
         for value in values {
             match value.view() {
-                View::Tensor(tensor) => visit(tensor),
-                View::List(items) => Self::each_tensor(items, visit),
-                _ => {}
+                View::Tensor(tensor) => visit(Some(tensor)),
+                View::List(items) => Self::each_place(items, visit),
+                _ => visit(None),
             }
         }
     }

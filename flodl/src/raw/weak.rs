@@ -1,8 +1,6 @@
-//! References that keep a tensor's or a storage's identity, but not its elements.
+//! A reference that keeps a tensor's identity, but not its elements.
 
-use std::ptr::NonNull;
-
-use flodl_sys::{flodl_storage, flodl_tensor};
+use flodl_sys::flodl_tensor;
 
 use super::{Handle, loaded};
 
@@ -26,28 +24,5 @@ impl Drop for WeakHandle {
     fn drop(&mut self) {
         // SAFETY: this owns a weak count.
         unsafe { (loaded().tensor_release_weak)(self.0) };
-    }
-}
-
-/// While it lives, no other storage takes this one's [`Facts::storage`](super::Facts::storage).
-pub struct WeakStorage(NonNull<flodl_storage>);
-
-impl WeakStorage {
-    pub fn of(tensor: &Handle) -> Option<Self> {
-        // SAFETY: the tensor is alive.
-        NonNull::new(unsafe { (loaded().storage_retain_weak)(tensor.as_ptr()) }).map(Self)
-    }
-
-    /// How many distinct tensors use the storage.
-    pub fn holders(&self) -> usize {
-        // SAFETY: this owns a weak count.
-        unsafe { (loaded().storage_holders)(self.0.as_ptr()) }
-    }
-}
-
-impl Drop for WeakStorage {
-    fn drop(&mut self) {
-        // SAFETY: this owns a weak count.
-        unsafe { (loaded().storage_release_weak)(self.0.as_ptr()) };
     }
 }

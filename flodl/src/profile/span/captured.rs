@@ -40,6 +40,13 @@ impl CapturedSpans {
         Ok((Self { spans: MARKED.take(), latest: Vec::new() }, result))
     }
 
+    /// For another graph of the same step, in which the marks have these numbers.
+    pub fn renumber(&mut self, marks: &[usize]) {
+        for (_, first, last) in &mut self.spans {
+            (*first, *last) = (marks[*first], marks[*last]);
+        }
+    }
+
     /// Calls `launch`, with an event for each of the graph's marks if the spans are being timed.
     pub fn replay(
         &mut self,

@@ -11,6 +11,7 @@ use super::{EventHandle, Gpu, StreamId};
 use crate::error::{Result, Site, ensure};
 use crate::on_drop::OnDrop;
 use crate::raw::GeneratorHandle;
+use crate::raw::observe::{self, Event};
 use crate::raw::status::check;
 
 /// Waits for any capture on another thread, and holds off the next.
@@ -54,10 +55,13 @@ pub fn is_capturing() -> bool {
 /// Notes this point of this thread's capture, so that a replay can record an event there. Marks
 /// count from zero, and those with no work between them are one.
 pub fn mark_capture(site: Site) -> Result<Option<usize>> {
-    let (Some((gpu, graph, _)), mut mark) = (CAPTURING.get(), 0) else { return Ok(None) };
+    let (Some((gpu, graph, known)), mut mark) = (CAPTURING.get(), 0) else { return Ok(None) };
     // SAFETY: the graph is alive for as long as it is being captured.
     unsafe { check((gpu.api.graph_mark)(graph, &mut mark), site) }?;
     CAPTURING.set(Some((gpu, graph, mark + 1)));
+    if mark == known {
+        observe::report(site, Event::Mark)?;
+    }
     Ok(Some(mark))
 }
 

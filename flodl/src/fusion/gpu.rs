@@ -1,0 +1,116 @@
+//! Runs a fused step on a GPU: its lanes are streams, and NVRTC compiles its kernels.
+
+#![allow(unsafe_code)]
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::num::NonZero;
+use std::thread;
+
+use super::kernel::{DEVICE_PRELUDE, Launch, NAME, PRELUDE};
+use super::run::Machine;
+use super::schedule::MAIN;
+use super::{Fused, Target};
+use crate::cuda::{self, Argument, CudaStream, Grid, Kernel, KernelBuilder};
+use crate::device::Device;
+use crate::dtype::DType;
+use crate::error::{Result, Site};
+use crate::raw::cuda::{EventHandle, mark_capture};
+use crate::raw::switch::Switch;
+use crate::raw::{Handle, Unset, aten};
+use crate::tensor::Tensor;
+
+impl Target {
+    /// A GPU, with the backend's present settings.
+    pub fn of(device: Device) -> Result<Self> {
+        let multiprocessors = cuda::properties(device)?.multiprocessors;
+        Ok(Self { multiprocessors, is_exact: Switch::Deterministic.is_on() })
+    }
+}
+
+pub(super) fn builder(source: &str) -> KernelBuilder {
+    Kernel::builder(&[DEVICE_PRELUDE, PRELUDE, source].concat(), NAME).option("--fmad=false")
+}
+
+/// A fused step with its kernels loaded.
+pub(crate) struct Loaded<'a> {
+    fused: &'a Fused,
+    kernels: HashMap<&'a str, Kernel>,
+    /// By lane.
+    streams: Vec<CudaStream>,
+    /// What the capture has numbered each mark.
+    marks: RefCell<Vec<usize>>,
+}
+
+impl<'a> Loaded<'a> {
+    /// Compiles the kernels, on all of the host's cores. `main` is the stream that it will be queued on.
+    pub fn new(fused: &'a Fused, main: &CudaStream) -> Result<Self> {
+        let (sources, device) = (fused.sources(), main.device());
+        let threads = thread::available_parallelism().map_or(1, NonZero::get).min(sources.len());
+        let build_share = |first: usize| -> Result<Vec<_>> {
+            let share = sources.iter().skip(first).step_by(threads);
+            share.map(|&source| Ok((source, builder(source).build(device)?))).collect()
+        };
+        let shares: Result<Vec<_>> = thread::scope(|scope| {
+            let jobs: Vec<_> =
+                (0..threads).map(|first| scope.spawn(move || build_share(first))).collect();
+            jobs.into_iter().map(|job| job.join().expect("compiling does not panic")).collect()
+        });
+        let mut streams = vec![main.clone()];
+        for _ in MAIN..fused.lanes().max().unwrap_or(MAIN) {
+            streams.push(CudaStream::new(device)?);
+        }
+        Ok(Self {
+            fused,
+            kernels: shares?.into_iter().flatten().collect(),
+            streams,
+            marks: RefCell::default(),
+        })
+    }
+
+    /// Queues the step. The function that it returns then gives the tensors that the traced step left
+    /// behind the memory that this one writes to.
+    pub fn queue(&self, site: Site) -> Result<impl FnOnce() -> Result<()> + use<'a>> {
+        let memory = self.fused.run(self, site)?;
+        Ok(move || memory.hand_over(site))
+    }
+
+    /// Its streams, and for each of the traced marks the number that it now has.
+    pub fn finish(self) -> (Vec<CudaStream>, Vec<usize>) {
+        (self.streams, self.marks.into_inner())
+    }
+}
+
+impl Machine for Loaded<'_> {
+    type Event = EventHandle;
+
+    fn allocate(&self, bytes: usize, site: Site) -> Result<Handle> {
+        aten!(site => "empty.memory_format", [bytes], DType::U8, Unset, self.streams[MAIN].device())
+    }
+
+    fn launch(&self, launch: &Launch, pointers: Vec<Handle>, _: Site) -> Result<()> {
+        let tensors: Vec<_> = pointers.into_iter().map(Tensor).collect();
+        let arguments: Vec<_> = tensors.iter().map(|tensor| tensor as &dyn Argument).collect();
+        let grid = Grid::new([launch.blocks], [launch.threads]).shared_bytes(launch.shared_bytes);
+        // SAFETY: from these pointers, the kernel reaches only elements of the tensors that were traced,
+        // whose buffers are as large as they were then. It writes only through the pointers that say so.
+        unsafe { self.kernels[launch.source.as_str()].launch(grid, &arguments) }
+    }
+
+    fn on(&self, lane: usize, site: Site, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.streams[lane].id.scope(site, work)?
+    }
+
+    fn signal(&self, lane: usize, site: Site) -> Result<EventHandle> {
+        self.streams[lane].id.mark(site)
+    }
+
+    fn wait(&self, lane: usize, event: &EventHandle, site: Site) -> Result<()> {
+        self.streams[lane].id.wait_event(event, site)
+    }
+
+    fn mark(&self, site: Site) -> Result<()> {
+        self.marks.borrow_mut().extend(mark_capture(site)?);
+        Ok(())
+    }
+}

@@ -1,0 +1,59 @@
+// What generated kernels need of a GPU. The tests have a stand-in for this file, which runs them on the
+// host. CUDA's own headers for 16-bit numbers would take longer to compile than any kernel does.
+
+__device__ __forceinline__ float float_of_bits(unsigned bits) { return __uint_as_float(bits); }
+
+// The nearest number that has only its upper 16 bits set.
+__device__ __forceinline__ unsigned upper_bits_of(float value) {
+#if __CUDA_ARCH__ >= 800
+  unsigned bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(bits) : "f"(value));
+  return bits;
+#else
+  const unsigned bits = __float_as_uint(value);
+  return value != value ? 0x7fff0000u : (bits + 0x7fffu + (bits >> 16 & 1)) & 0xffff0000u;
+#endif
+}
+
+__device__ __forceinline__ unsigned short half_bits_of(float value) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+__device__ __forceinline__ float float_of_half_bits(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Every access to a tensor goes through these two.
+template <typename T>
+__device__ __forceinline__ T load(const T* address) {
+  return *address;
+}
+
+template <typename T>
+__device__ __forceinline__ void store(T* address, const T& value) {
+  *address = value;
+}
+
+template <typename T>
+__device__ __forceinline__ T* shared_memory() {
+  extern __shared__ __align__(16) unsigned char memory[];
+  return reinterpret_cast<T*>(memory);
+}
+
+__device__ __forceinline__ void barrier() { __syncthreads(); }
+
+// The value of the warp's thread whose number differs from ours in these bits.
+template <typename T>
+__device__ __forceinline__ T exchange(T value, int bits) {
+  return __shfl_xor_sync(0xffffffffu, value, bits);
+}
+
+template <typename T>
+__device__ __forceinline__ T checked(T value, bool label_is_in_range) {
+  assert(label_is_in_range);
+  return value;
+}

@@ -1,0 +1,445 @@
+//! Writes one loop as a `__device__` function.
+//!
+//! ```text
+//! what is the same everywhere
+//! what this thread needs for its columns
+//! for each of its rows:
+//!     load its share of the row
+//!     sweep that once for each depth of reduction across, and once more to store
+//! add up the block's totals down the rows, and store what follows from them
+//! ```
+//!
+//! Each sweep computes anew, from the loads, whatever it needs. The compiler drops the repeats.
+
+use std::fmt::Write;
+
+use super::scope::{Each, Scope};
+use super::{Plan, Pointer};
+use crate::dtype::DType;
+use crate::fusion::Target;
+use crate::fusion::loops::{
+    Access, Affine, Expr, Loop, Mask, Reduction, Store, Value, ValueId, Way, axes_of,
+};
+use crate::fusion::program::{Buffer, Program};
+
+pub(super) struct Part {
+    /// From its parameters on. Those are its pointers, and the number of its block.
+    pub function: String,
+    pub pointers: Vec<Pointer>,
+    pub plan: Plan,
+}
+
+impl Part {
+    pub fn of(body: &Loop, program: &Program, target: &Target) -> Option<Self> {
+        let (plan, pointers) = (Plan::of(body, target)?, pointers(body));
+        let held = vec![false; body.values.len()];
+        let mut writer = Writer {
+            body,
+            program,
+            plan: &plan,
+            pointers: &pointers,
+            held,
+            text: String::new(),
+            indent: 0,
+        };
+        writer.function();
+        Some(Self { function: writer.text, pointers, plan })
+    }
+
+    pub fn is_like(&self, other: &Self) -> bool {
+        self.function == other.function && self.plan.blocks() == other.plan.blocks()
+    }
+}
+
+fn pointers(body: &Loop) -> Vec<Pointer> {
+    let start = |access: &Access| (access.buffer, access.dtype, access.at.offset);
+    let mut pointers = Vec::new();
+    for access in body.accesses() {
+        let writes = body.stores.iter().any(|store| start(&store.access) == start(access));
+        let pointer = Pointer {
+            buffer: access.buffer,
+            dtype: access.dtype,
+            offset: access.at.offset,
+            writes,
+        };
+        if !pointers.contains(&pointer) {
+            pointers.push(pointer);
+        }
+    }
+    pointers
+}
+
+/// In the source, `v3` is the value 3, `l3` what was loaded for it, and `t3` its total so far. `i0` is
+/// the index along the axis 0, `k` the chunk, and `e` the element within that.
+struct Writer<'a> {
+    body: &'a Loop,
+    program: &'a Program,
+    plan: &'a Plan,
+    pointers: &'a [Pointer],
+    /// The loads that are in registers for all chunks.
+    held: Vec<bool>,
+    text: String,
+    indent: usize,
+}
+
+macro_rules! emit {
+    ($writer:expr, $($text:tt)*) => {{
+        let text = format!($($text)*);
+        $writer.line(&text);
+    }};
+}
+
+impl Writer<'_> {
+    fn line(&mut self, text: &str) {
+        self.indent -= usize::from(text.starts_with('}'));
+        let _ = writeln!(self.text, "{}{text}", "  ".repeat(self.indent));
+        self.indent += usize::from(text.ends_with('{'));
+    }
+
+    fn values(&self, wanted: impl Fn(&Expr, Scope) -> bool) -> Vec<ValueId> {
+        let ids = 0..self.body.values.len();
+        ids.filter(|&id| wanted(&self.body.values[id].expr, self.plan.table.scopes[id])).collect()
+    }
+
+    fn reductions(&self, way: Way) -> Vec<ValueId> {
+        self.values(|expr, _| matches!(expr, Expr::Reduce(reduction, _) if reduction.way == way))
+    }
+
+    fn reduction(&self, id: ValueId) -> (Reduction, ValueId) {
+        match self.body.values[id].expr {
+            Expr::Reduce(reduction, input) => (reduction, input),
+            _ => unreachable!("only reductions have totals"),
+        }
+    }
+
+    fn stores(&self, each: Each) -> Vec<usize> {
+        (0..self.body.stores.len()).filter(|&at| self.plan.table.stores[at] == each).collect()
+    }
+
+    fn function(&mut self) {
+        let &Plan { lanes, depth, chunks, width, column_blocks, .. } = self.plan;
+        let pointers = self.pointers.iter().enumerate();
+        let parameters: String = pointers
+            .map(|(at, pointer)| format!("{} __restrict__ p{at}, ", pointer.declaration()))
+            .collect();
+        emit!(self, "({parameters}unsigned block) {{");
+        emit!(
+            self,
+            "using Index = {};",
+            if self.needs_long_indices() { "u64" } else { "unsigned" }
+        );
+        emit!(self, "const Index lane = threadIdx.x % {lanes}, level = threadIdx.x / {lanes};");
+        emit!(self, "const Index part = block / {column_blocks};");
+        emit!(self, "const Index first = Index(block % {column_blocks}) * {lanes} + lane;");
+        self.scalars(|scope| !scope.by_row);
+
+        let totals = self.reductions(Way::Down);
+        for &id in &totals {
+            let (fold, dtype) = (self.reduction(id).0.fold, self.body.values[id].dtype);
+            emit!(self, "Totals<{fold:?}, {dtype}, {chunks}, {width}> t{id};");
+        }
+        let kept_for_rows = self.needed_by_rows();
+        if self.reductions(Way::Across).is_empty() || !totals.is_empty() {
+            self.hold(|id, scope| !scope.by_row && kept_for_rows[id], None);
+        }
+        self.rows();
+        for &id in &totals {
+            emit!(self, "t{id}.add_up<{lanes}, {depth}>();");
+        }
+        self.sweep(&[], &self.stores(Each::Column), Some("level == 0"));
+        self.line("}");
+    }
+
+    fn needs_long_indices(&self) -> bool {
+        let (sizes, parts) = (&self.body.sizes, self.body.parts.unwrap_or(1));
+        let reach = |at: &Affine| -> usize {
+            at.strides.iter().zip(sizes).map(|(by, size)| by * size).sum()
+        };
+        let indices = self.body.values.iter().filter_map(|value| match &value.expr {
+            Expr::Index(index) => Some(index.offset + reach(index)),
+            _ => None,
+        });
+        let stores =
+            self.body.stores.iter().map(|store| reach(&store.access.at) + parts * store.pitch);
+        let mut all = self.body.loads().map(|load| reach(&load.at)).chain(stores).chain(indices);
+        sizes.iter().product::<usize>() >= 1 << 31 || all.any(|reach| reach >= 1 << 31)
+    }
+
+    fn needed_by_rows(&self) -> Vec<bool> {
+        let stored = [Each::Cell, Each::Row].into_iter().flat_map(|each| self.stores(each));
+        let roots = stored.map(|at| self.body.stores[at].value).chain(self.reductions(Way::Down));
+        self.body.needed(roots, |_| false)
+    }
+
+    fn rows(&mut self) {
+        let &Plan { lanes, depth, row_blocks, holds_row, .. } = self.plan;
+        let (count, step) = (self.body.extent(self.plan.table.rows), row_blocks * depth);
+        let across = self.reductions(Way::Across);
+        let guard = (!across.is_empty() && !count.is_multiple_of(depth)).then_some("is_inside");
+        if across.is_empty() {
+            emit!(self, "#pragma unroll {}", count.div_ceil(step).min(4));
+            emit!(
+                self,
+                "for (Index row = part * {depth} + level; row < {count}; row += {step}) {{"
+            );
+        } else {
+            // Threads beyond the last row must still meet the others at each reduction.
+            emit!(self, "for (Index top = part * {depth}; top < {count}; top += {step}) {{");
+            emit!(self, "const bool is_inside = top + level < {count};");
+            emit!(self, "const Index row = is_inside ? top + level : top;");
+        }
+        self.indices("row", self.plan.table.rows);
+        self.scalars(|scope| scope.by_row && scope.sweeps == 0);
+        let held_before = self.held.clone();
+        if holds_row && !across.is_empty() {
+            let swept = self.body.needed(across.iter().copied(), |_| false);
+            let is_single = count == 1;
+            self.hold(|id, scope| scope.by_row || (is_single && swept[id]), guard);
+        }
+        for sweeps in 1..=self.plan.table.scopes.iter().map(|scope| scope.sweeps).max().unwrap_or(0)
+        {
+            let due =
+                across.iter().copied().filter(|&id| self.plan.table.scopes[id].sweeps == sweeps);
+            let due: Vec<_> = due.collect();
+            for &id in &due {
+                let (fold, dtype) = (self.reduction(id).0.fold, self.body.values[id].dtype);
+                emit!(self, "Total<{fold:?}, {dtype}, {lanes}> t{id};");
+            }
+            self.sweep(&due, &[], guard);
+            self.scalars(|scope| scope.sweeps == sweeps);
+        }
+        self.sweep(&self.reductions(Way::Down), &self.stores(Each::Cell), guard);
+        self.finish_row();
+        self.line("}");
+        self.held = held_before;
+    }
+
+    /// One thread does what only the row's own stores need.
+    fn finish_row(&mut self) {
+        let stores = self.stores(Each::Row);
+        if stores.is_empty() {
+            return;
+        }
+        self.line("if (is_inside && lane == 0) {");
+        (0..self.body.values.len())
+            .filter(|&id| !self.plan.table.is_shared[id])
+            .for_each(|id| self.define(id));
+        for at in stores {
+            let Store { access, value, .. } = &self.body.stores[at];
+            emit!(self, "store({}, narrow<{}>(v{value}));", self.address(access), access.dtype);
+        }
+        self.line("}");
+    }
+
+    /// Defines the index along each of `axes`, from a number that counts through them all.
+    fn indices(&mut self, count: &str, axes: Mask) {
+        let (mut inner, whole) = (1, self.body.extent(axes));
+        for axis in axes_of(axes).rev() {
+            let size = self.body.sizes[axis];
+            let wrap = if inner * size == whole { String::new() } else { format!(" % {size}") };
+            emit!(self, "const Index i{axis} = {count} / {inner}{wrap};");
+            inner *= size;
+        }
+    }
+
+    /// Defines those of the values that are the same for all columns.
+    fn scalars(&mut self, wanted: impl Fn(Scope) -> bool) {
+        for id in self.values(|_, scope| !scope.by_column && wanted(scope)) {
+            if self.plan.table.is_shared[id] {
+                self.define(id);
+            }
+        }
+    }
+
+    fn open_chunks(&mut self, guard: Option<&str>) {
+        let &Plan { lanes, chunks, width, column_blocks, holds_row, .. } = self.plan;
+        let runs = self.plan.runs(self.body);
+        let bound = (runs != column_blocks * chunks * lanes).then(|| format!("run < {runs}"));
+        let conditions: Vec<_> = guard.into_iter().chain(bound.as_deref()).collect();
+        emit!(self, "#pragma unroll{}", if holds_row { "" } else { " 2" });
+        emit!(self, "for (int k = 0; k < {chunks}; ++k) {{");
+        emit!(self, "const Index run = first + k * {lanes};");
+        if !conditions.is_empty() {
+            emit!(self, "if (!({})) continue;", conditions.join(" && "));
+        }
+        self.indices(&format!("run * {width}"), self.plan.table.columns);
+    }
+
+    /// Loads, for all chunks, those of the loads by column that are not held yet.
+    fn hold(&mut self, wanted: impl Fn(ValueId, Scope) -> bool, guard: Option<&str>) {
+        let mut loads = self.values(|expr, scope| matches!(expr, Expr::Load(_)) && scope.by_column);
+        loads.retain(|&id| !self.held[id] && wanted(id, self.plan.table.scopes[id]));
+        if loads.is_empty() {
+            return;
+        }
+        let &Plan { chunks, width, .. } = self.plan;
+        let accesses: Vec<_> =
+            loads.iter().filter_map(|&id| Some((id, self.loaded(id)?))).collect();
+        for (id, access) in &accesses {
+            emit!(self, "Run<{}, {width}> l{id}[{chunks}];", access.dtype);
+        }
+        self.open_chunks(guard);
+        for (id, access) in &accesses {
+            emit!(
+                self,
+                "l{id}[k] = load_run<{}>({});",
+                self.spacing(access, 0),
+                self.address(access)
+            );
+            self.held[*id] = true;
+        }
+        self.line("}");
+    }
+
+    /// Goes over the thread's columns once, to add to `totals` and to do `stores`.
+    fn sweep(&mut self, totals: &[ValueId], stores: &[usize], guard: Option<&str>) {
+        if totals.is_empty() && stores.is_empty() {
+            return;
+        }
+        let (body, width, scopes) = (self.body, self.plan.width, &self.plan.table.scopes);
+        let stored: Vec<_> = stores.iter().map(|&at| self.stored(at)).collect();
+        let roots =
+            totals.iter().map(|&id| self.reduction(id).1).chain(stored.iter().map(|(id, _)| *id));
+        let is_total = |id: ValueId| matches!(body.values[id].expr, Expr::Reduce(..));
+        let needed = body.needed(roots, |id| !scopes[id].by_column || is_total(id));
+        let values: Vec<_> =
+            (0..needed.len()).filter(|&id| needed[id] && scopes[id].by_column).collect();
+
+        self.open_chunks(guard);
+        for &id in &values {
+            if let Some(access) = self.loaded(id).filter(|_| !self.held[id]) {
+                emit!(
+                    self,
+                    "const auto l{id} = load_run<{}>({});",
+                    self.spacing(&access, 0),
+                    self.address(&access)
+                );
+            }
+        }
+        for &at in stores {
+            emit!(self, "Run<{}, {width}> s{at};", body.stores[at].access.dtype);
+        }
+        self.line("#pragma unroll");
+        emit!(self, "for (int e = 0; e < {width}; ++e) {{");
+        values.into_iter().for_each(|id| self.define(id));
+        for &id in totals {
+            let (Reduction { way, .. }, input) = self.reduction(id);
+            emit!(self, "t{id}.add({}v{input});", if way == Way::Down { "k, e, " } else { "" });
+        }
+        for (at, (_, element)) in stores.iter().zip(stored) {
+            emit!(self, "s{at}.at[e] = {element};");
+        }
+        self.line("}");
+        for &at in stores {
+            let (store, address) = (&body.stores[at], self.address(&body.stores[at].access));
+            let share =
+                if store.pitch == 0 { String::new() } else { format!(" + part * {}", store.pitch) };
+            emit!(
+                self,
+                "store_run<{}>({address}{share}, s{at});",
+                self.spacing(&store.access, store.pitch)
+            );
+        }
+        self.line("}");
+    }
+
+    fn loaded(&self, id: ValueId) -> Option<Access> {
+        if let Expr::Load(access) = &self.body.values[id].expr {
+            Some(access.clone())
+        } else {
+            None
+        }
+    }
+
+    /// The value that a store needs, and the element that it makes of that.
+    fn stored(&self, at: usize) -> (ValueId, String) {
+        let store = &self.body.stores[at];
+        let (dtype, id) = (store.access.dtype, store.value);
+        match self.body.values[id].expr {
+            // A copy keeps even the bits of a NaN.
+            Expr::Load(ref load) if load.dtype == dtype => (id, self.element(id, load)),
+            Expr::Convert(to, input) if to == dtype => {
+                (input, format!("narrow<{dtype}>(v{input})"))
+            }
+            _ => (id, format!("narrow<{dtype}>(v{id})")),
+        }
+    }
+
+    fn element(&self, id: ValueId, access: &Access) -> String {
+        match (self.plan.table.scopes[id].by_column, self.held[id]) {
+            (false, _) => format!("load({})", self.address(access)),
+            (true, false) => format!("l{id}.at[e]"),
+            (true, true) => format!("l{id}[k].at[e]"),
+        }
+    }
+
+    fn define(&mut self, id: ValueId) {
+        let Value { expr, dtype } = &self.body.values[id];
+        let text = match expr {
+            Expr::Constant(bits) => literal(*bits, *dtype),
+            Expr::Load(access) => format!("widen({})", self.element(id, access)),
+            Expr::Index(index) => {
+                let along = self.stride_along_row(index).filter(|&stride| stride != 0);
+                let element =
+                    along.map_or(String::new(), |stride| format!(" + Index(e) * {stride}"));
+                format!("i64(Index({}){}{element})", index.offset, offsets(index))
+            }
+            Expr::Convert(to, input) => format!("rounded<{to}>(v{input})"),
+            Expr::Reduce(Reduction { way: Way::Across, .. }, _) => format!("t{id}.add_up()"),
+            Expr::Reduce(..) => format!("t{id}.at[k][e]"),
+            Expr::Apply(function, inputs) => {
+                let suffix = if *dtype == DType::F32 { "f" } else { "" };
+                let source = function.source().replace("$f", suffix);
+                let inputs = inputs.iter().enumerate();
+                inputs.fold(source, |text, (at, input)| {
+                    text.replace(&format!("${at}"), &format!("v{input}"))
+                })
+            }
+        };
+        emit!(self, "const {dtype} v{id} = {text};");
+    }
+
+    fn address(&self, access: &Access) -> String {
+        let start = (access.buffer, access.dtype, access.at.offset);
+        let pointer = self.pointers.iter().position(|at| (at.buffer, at.dtype, at.offset) == start);
+        format!(
+            "p{} + (Index(0){})",
+            pointer.expect("each access has a pointer"),
+            offsets(&access.at)
+        )
+    }
+
+    fn stride_along_row(&self, at: &Affine) -> Option<usize> {
+        axes_of(self.plan.table.columns).next_back().map(|last| at.strides[last])
+    }
+
+    /// The template arguments for a run: its length, the distance between its elements, and whether one
+    /// instruction can move them.
+    fn spacing(&self, access: &Access, pitch: usize) -> String {
+        let (width, stride) = (self.plan.width, self.stride_along_row(&access.at).unwrap_or(0));
+        let last = axes_of(self.plan.table.columns).next_back();
+        let others = access.at.strides.iter().enumerate().filter(|(axis, _)| Some(*axis) != last);
+        let mut starts = others.map(|(_, stride)| *stride).chain([access.at.offset, pitch]);
+        let alignment = width.min(Buffer::ALIGNMENT / access.dtype.size());
+        let is_whole = stride == 1
+            && self.program.buffers[access.buffer].is_aligned
+            && starts.all(|start| start.is_multiple_of(alignment));
+        format!("{width}, {stride}, {is_whole}")
+    }
+}
+
+/// Such as ` + i0 * 8 + i1 * 1`.
+fn offsets(at: &Affine) -> String {
+    axes_of(at.axes()).map(|axis| format!(" + i{axis} * {}", at.strides[axis])).collect()
+}
+
+fn literal(bits: u64, dtype: DType) -> String {
+    let real = f64::from_bits(bits);
+    match dtype {
+        DType::Bool => (bits != 0).to_string(),
+        DType::I64 => format!("i64({bits}ul)"),
+        DType::F32 if real.is_finite() => format!("{:e}f", real as f32),
+        _ if real.is_finite() => format!("{real:e}"),
+        _ => format!("float_of_bits({:#x}u)", (real as f32).to_bits()),
+    }
+}

@@ -1,0 +1,155 @@
+//! Shares a loop out among threads.
+//!
+//! A block is `depth` rows of `lanes` threads. Each thread takes `chunks` runs of `width` neighbouring
+//! columns, in every row that comes its way.
+
+use super::scope::Table;
+use crate::fusion::Target;
+use crate::fusion::loops::{Loop, Mask, Way, axes_of};
+
+const THREADS: usize = 256;
+const WARP: usize = 32;
+/// With this many blocks for each multiprocessor, one can load while another waits at a barrier.
+const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
+/// One block goes down this many rows about as fast as a second kernel starts.
+const MOST_ROWS_UNSHARED: usize = 1024;
+/// The registers that a thread may fill with a row's elements and its columns' totals.
+const REGISTERS: usize = 96;
+/// A row that needs more threads than this, to stay in registers, is read again for each sweep.
+const MOST_LANES_HOLDING: usize = 512;
+/// A longer loop takes long to compile, and runs out of registers.
+const MOST_VALUES: usize = 320;
+const MOST_ACCESSES: usize = 40;
+
+pub struct Plan {
+    pub(super) table: Table,
+    pub(super) width: usize,
+    pub(super) lanes: usize,
+    pub(super) depth: usize,
+    pub(super) chunks: usize,
+    /// What a thread loads of a row stays in its registers.
+    pub(super) holds_row: bool,
+    pub(super) column_blocks: usize,
+    pub(super) row_blocks: usize,
+    pub(super) shared_bytes: usize,
+    /// How many blocks ought to share the reductions down the rows.
+    pub wanted_parts: usize,
+}
+
+impl Plan {
+    /// There is none if no kernel can do the loop.
+    pub fn of(body: &Loop, target: &Target) -> Option<Self> {
+        if body.values.len() > MOST_VALUES || body.accesses().count() > MOST_ACCESSES {
+            return None;
+        }
+        let (across, down) = (body.axes_reduced(Way::Across), body.axes_reduced(Way::Down));
+        let columns = across.or(down.map(|rows| body.all_axes() & !rows));
+        let columns = columns.unwrap_or_else(|| pointwise_columns(body));
+        let mut plan = Self {
+            table: Table::new(body, columns)?,
+            width: width(body, columns),
+            lanes: THREADS,
+            depth: 1,
+            chunks: 1,
+            holds_row: true,
+            column_blocks: 1,
+            row_blocks: 1,
+            shared_bytes: 0,
+            wanted_parts: 1,
+        };
+        let (rows, runs) = (body.extent(plan.table.rows), plan.runs(body));
+        let enough_blocks = BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors;
+        match (across, down) {
+            (Some(_), _) => plan.shape_across(body, enough_blocks)?,
+            (None, Some(_)) => plan.shape_down(rows, runs, enough_blocks),
+            (None, None) if rows > 1 => plan.set_lanes(THREADS.min(1 << runs.trailing_zeros())),
+            (None, None) => {}
+        }
+        plan.column_blocks = runs.div_ceil(plan.lanes * plan.chunks);
+        plan.row_blocks = rows.div_ceil(plan.depth);
+        if down.is_some() {
+            if across.is_some() || rows > MOST_ROWS_UNSHARED {
+                let wanted = enough_blocks.div_ceil(plan.column_blocks).min(MOST_ROWS_UNSHARED);
+                // Each part's totals are written and read again, which a few rows do not repay.
+                let least = target.multiprocessors.min(plan.row_blocks.div_ceil(2));
+                plan.wanted_parts = wanted.min(least.max(plan.row_blocks / 8));
+            }
+            plan.row_blocks = body.parts.unwrap_or(1);
+        } else if across.is_none() {
+            // What a thread loads for its columns then serves several rows.
+            let rows_each = (plan.blocks() / (4 * enough_blocks)).clamp(1, 4);
+            plan.row_blocks = plan.row_blocks.div_ceil(rows_each);
+        }
+        let shared =
+            if down.is_some() { plan.threads() * plan.width } else { plan.threads() / WARP };
+        plan.shared_bytes = if across.or(down).is_some() { shared * size_of::<f64>() } else { 0 };
+        Some(plan)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.lanes * self.depth
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.column_blocks * self.row_blocks
+    }
+
+    /// How many runs of `width` columns a row has.
+    pub(super) fn runs(&self, body: &Loop) -> usize {
+        body.extent(self.table.columns) / self.width
+    }
+
+    fn set_lanes(&mut self, lanes: usize) {
+        (self.lanes, self.depth) = (lanes, 1 << (THREADS / lanes).max(1).ilog2());
+    }
+
+    /// One block has all of a row, in as few threads as can hold it: a single warp needs no barrier.
+    fn shape_across(&mut self, body: &Loop, enough_blocks: usize) -> Option<()> {
+        let (runs, rows) = (self.runs(body), body.extent(self.table.rows));
+        let is_held = |axes: Mask| {
+            axes & self.table.columns != 0 && (rows == 1 || axes & self.table.rows != 0)
+        };
+        let held = body.loads().filter(|load| is_held(load.at.axes())).count();
+        let totals = body.reductions().filter(|reduction| reduction.way == Way::Down).count();
+        let most_chunks = ((REGISTERS / (held + 2 * totals + 1)).min(32) / self.width).max(1);
+        let lanes_for = |chunks: usize| runs.div_ceil(chunks).next_multiple_of(WARP);
+        let fewest = lanes_for(most_chunks);
+        self.holds_row = fewest <= MOST_LANES_HOLDING;
+        self.set_lanes(match runs {
+            ..=WARP => runs.next_power_of_two(),
+            _ if !self.holds_row => 2 * MOST_LANES_HOLDING,
+            _ if rows < enough_blocks => lanes_for(1).min(THREADS).max(fewest),
+            _ => fewest,
+        });
+        self.chunks = runs.div_ceil(self.lanes);
+        (self.holds_row || totals == 0).then_some(())
+    }
+
+    /// Narrow blocks give a small table more threads, and wide ones read a large one in longer runs.
+    fn shape_down(&mut self, rows: usize, runs: usize, enough_blocks: usize) {
+        let is_large = rows > MOST_ROWS_UNSHARED || runs >= WARP * enough_blocks;
+        let lanes = runs.next_power_of_two().min(if is_large { WARP } else { WARP / 4 });
+        self.set_lanes(lanes.max(THREADS / rows.next_power_of_two()));
+    }
+}
+
+/// The last axis, if something is loaded for it alone and it divides into blocks; or else all axes.
+fn pointwise_columns(body: &Loop) -> Mask {
+    let Some(&length) = body.sizes.last() else { return 0 };
+    let last = 1 << (body.sizes.len() - 1);
+    let divides = (length / width(body, last)).is_multiple_of(8);
+    if divides && body.loads().any(|load| load.at.axes() == last) { last } else { body.all_axes() }
+}
+
+/// As many elements as one load of 16 bytes has, but no fewer than four for the sake of a few large ones.
+fn width(body: &Loop, columns: Mask) -> usize {
+    let Some(last) = axes_of(columns).next_back() else { return 1 };
+    let whole = body.accesses().filter(|access| access.at.axes() == body.all_axes());
+    let sizes = whole.map(|access| access.dtype.size());
+    let wanted = match (sizes.clone().min(), sizes.max()) {
+        (_, Some(..=2)) => 8,
+        (Some(8), _) => 2,
+        _ => 4,
+    };
+    wanted.min(1 << body.sizes[last].trailing_zeros())
+}

@@ -1,0 +1,109 @@
+//! A kernel sees its loop as a table. This finds where in that table each value and store belongs.
+
+use crate::fusion::loops::{Expr, Loop, Mask, Store, Way};
+
+/// What a value changes with, and when it is known.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Scope {
+    pub by_row: bool,
+    pub by_column: bool,
+    /// How many sweeps across its row come before it.
+    pub sweeps: usize,
+    /// It needs a reduction down all rows.
+    pub is_late: bool,
+}
+
+/// What a store has an element for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Each {
+    Cell,
+    Row,
+    Column,
+}
+
+pub(super) struct Table {
+    pub rows: Mask,
+    pub columns: Mask,
+    /// For each value.
+    pub scopes: Vec<Scope>,
+    /// For each value, whether more than a store for its row needs it.
+    pub is_shared: Vec<bool>,
+    /// For each store.
+    pub stores: Vec<Each>,
+}
+
+impl Table {
+    /// There is none if threads would need each other's values, or would race.
+    pub fn new(body: &Loop, columns: Mask) -> Option<Self> {
+        let rows = body.all_axes() & !columns;
+        let mut table =
+            Self { rows, columns, scopes: Vec::new(), is_shared: Vec::new(), stores: Vec::new() };
+        for value in &body.values {
+            table.scopes.push(table.scope(&value.expr)?);
+        }
+        table.stores =
+            body.stores.iter().map(|store| table.each(body, store)).collect::<Option<_>>()?;
+        let stores = body.stores.iter().zip(&table.stores).filter(|(_, each)| **each != Each::Row);
+        let reductions =
+            (0..body.values.len()).filter(|&id| matches!(body.values[id].expr, Expr::Reduce(..)));
+        table.is_shared =
+            body.needed(stores.map(|(store, _)| store.value).chain(reductions), |_| false);
+        (0..body.stores.len()).all(|at| table.is_safe(body, at)).then_some(table)
+    }
+
+    fn scope(&self, expr: &Expr) -> Option<Scope> {
+        let along = |axes: Mask| Scope {
+            by_row: axes & self.rows != 0,
+            // With no columns, this keeps a load to the one lane that has work.
+            by_column: axes & self.columns != 0 || self.columns == 0,
+            ..Scope::default()
+        };
+        let inputs = expr.inputs().iter().map(|&input| self.scopes[input]);
+        let scope = inputs.fold(Scope::default(), |a, b| Scope {
+            by_row: a.by_row || b.by_row,
+            by_column: a.by_column || b.by_column,
+            sweeps: a.sweeps.max(b.sweeps),
+            is_late: a.is_late || b.is_late,
+        });
+        match expr {
+            Expr::Load(access) => Some(along(access.at.axes())),
+            Expr::Index(index) => Some(along(index.axes())),
+            Expr::Reduce(..) if scope.is_late => None,
+            Expr::Reduce(reduction, _) if reduction.way == Way::Across => (reduction.axes
+                == self.columns)
+                .then_some(Scope { by_row: true, sweeps: scope.sweeps + 1, ..Scope::default() }),
+            Expr::Reduce(reduction, _) => (reduction.axes == self.rows).then_some(Scope {
+                by_column: true,
+                is_late: true,
+                ..Scope::default()
+            }),
+            _ => (!scope.is_late || !scope.by_row).then_some(scope),
+        }
+    }
+
+    fn each(&self, body: &Loop, store: &Store) -> Option<Each> {
+        let (Store { access, value, .. }, reduces) =
+            (store, |way| body.axes_reduced(way).is_some());
+        let (axes, scope) = (access.at.axes(), self.scopes[*value]);
+        if axes == body.all_axes() && !scope.is_late {
+            Some(Each::Cell)
+        } else if axes == self.columns && reduces(Way::Down) && !scope.by_row {
+            Some(Each::Column)
+        } else {
+            (axes == self.rows && reduces(Way::Across) && !scope.by_column).then_some(Each::Row)
+        }
+    }
+
+    /// Whether only one thread writes each element of a store, and all who read it have done so by then.
+    fn is_safe(&self, body: &Loop, at: usize) -> bool {
+        let access = &body.stores[at].access;
+        let races =
+            body.values.iter().zip(&self.is_shared).any(|(value, &is_shared)| match &value.expr {
+                Expr::Load(load) if load == access => is_shared && self.stores[at] == Each::Row,
+                Expr::Load(load) => body.overlap(load, access),
+                _ => false,
+            });
+        let is_alone = body.stores[..at].iter().all(|other| !body.overlap(&other.access, access));
+        body.is_one_to_one(access) && is_alone && !races
+    }
+}

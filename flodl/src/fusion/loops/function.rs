@@ -1,0 +1,84 @@
+//! What a loop can do with numbers.
+
+use crate::dtype::DType;
+
+macro_rules! functions {
+    ($($(#[$doc:meta])* $name:ident = $source:literal, $cost:literal;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum Function {
+            $($(#[$doc])* $name,)*
+        }
+
+        impl Function {
+            /// Its CUDA source. `$0` is the first argument, and `$f` the suffix for `float`.
+            pub fn source(self) -> &'static str {
+                match self { $(Self::$name => $source,)* }
+            }
+
+            /// About how many instructions it takes.
+            pub fn cost(self) -> usize {
+                match self { $(Self::$name => $cost,)* }
+            }
+        }
+    };
+}
+
+functions! {
+    Add = "$0 + $1", 1;
+    Sub = "$0 - $1", 1;
+    Mul = "$0 * $1", 1;
+    Div = "$0 / $1", 8;
+    Neg = "-$0", 1;
+    /// Kernels are compiled to contract nothing by themselves, so that a value has the same bits
+    /// wherever it is computed.
+    MulAdd = "mul_add($0, $1, $2)", 1;
+    Abs = "fabs$f($0)", 1;
+    Floor = "floor$f($0)", 1;
+    Ceil = "ceil$f($0)", 1;
+    Maximum = "maximum($0, $1)", 2;
+    Minimum = "minimum($0, $1)", 2;
+    Sqrt = "sqrt$f($0)", 8;
+    Rsqrt = "rsqrt$f($0)", 4;
+    Exp = "exp$f($0)", 8;
+    Expm1 = "expm1$f($0)", 20;
+    Log = "log$f($0)", 20;
+    Log1p = "log1p$f($0)", 20;
+    Pow = "pow$f($0, $1)", 60;
+    Sin = "sin$f($0)", 30;
+    Cos = "cos$f($0)", 30;
+    Tanh = "tanh$f($0)", 20;
+    Erf = "erf$f($0)", 20;
+    /// This and the next are good to about 1e-6, which is plenty for a result of 16 bits.
+    QuickExp = "__expf($0)", 3;
+    QuickDiv = "__fdividef($0, $1)", 3;
+    Less = "$0 < $1", 1;
+    LessOrEqual = "$0 <= $1", 1;
+    Equal = "$0 == $1", 1;
+    Not = "!$0", 1;
+    And = "$0 & $1", 1;
+    Or = "$0 | $1", 1;
+    Xor = "$0 ^ $1", 1;
+    /// The first if the third is true, or else the second.
+    Choose = "$2 ? $0 : $1", 1;
+    /// The first, and a device fault unless the second is true.
+    Checked = "checked($0, $1)", 1;
+}
+
+impl Function {
+    /// The type of its result, from that of its first argument.
+    pub fn dtype(self, first: DType) -> DType {
+        if matches!(self, Self::Less | Self::LessOrEqual | Self::Equal) {
+            DType::Bool
+        } else {
+            first
+        }
+    }
+}
+
+/// How a reduction combines numbers. Each has a type of the same name in `reduce.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Fold {
+    Sum,
+    Max,
+    Min,
+}

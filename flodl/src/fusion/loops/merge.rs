@@ -1,0 +1,58 @@
+//! Making one loop of two.
+
+use super::axes::{Alignment, Axis};
+use super::{Access, Expr, Loop, Store, Values};
+
+impl Loop {
+    /// One loop that does this and then `next`, lined up by an access of each to the same elements.
+    ///
+    /// There is none if `next` needs an element that this stores at another point.
+    pub fn merged(&self, ours: &Access, next: &Self, theirs: &Access) -> Option<Self> {
+        let Alignment { first, second, .. } = Alignment::join((self, ours), (next, theirs))?;
+        let can_take = |body: &Self, axes: &[Axis]| {
+            let repeats = axes.iter().any(|axis| axis.source.is_none());
+            body.parts.is_none() && (!repeats || body.reductions().next().is_none())
+        };
+        if !can_take(self, &first) || !can_take(next, &second) {
+            return None;
+        }
+        let (first, second) = (self.on_axes(&first, &[]), next.on_axes(&second, &[]));
+        let clashes = |store: &Store| {
+            second
+                .accesses()
+                .any(|other| *other != store.access && first.overlap(other, &store.access))
+        };
+        if first.stores.iter().any(clashes) {
+            return None;
+        }
+
+        let mut values = Values::default();
+        let ids = values.import(&first, |_, _, _| None);
+        let mut stores: Vec<_> = first.stores.iter().map(|store| store.renumbered(&ids)).collect();
+        let ids = values.import(&second, |values, _, expr| {
+            let Expr::Load(load) = expr else { return None };
+            let store = stores.iter().find(|store| store.access == *load)?;
+            Some(values.convert(store.value, load.dtype))
+        });
+        stores.retain(|store| second.stores.iter().all(|later| later.access != store.access));
+        stores.extend(second.stores.iter().map(|store| store.renumbered(&ids)));
+        Some(values.into_loop(first.sizes, stores))
+    }
+
+    /// This loop, computing for itself what it loads with `load`. `source` has one store, which put
+    /// those elements there, and no reduction.
+    pub fn recomputing(&self, load: &Access, source: &Self) -> Option<Self> {
+        let [store] = &source.stores[..] else { return None };
+        let Alignment { first, second, start } =
+            Alignment::locate((source, &store.access), (self, load))?;
+        let (source, own) = (source.on_axes(&first, &start), self.on_axes(&second, &[]));
+        let load = Expr::Load(load.on_axes(&second));
+
+        let mut values = Values::default();
+        let computed = values.import(&source, |_, _, _| None)[store.value];
+        let computed = values.convert(computed, store.access.dtype);
+        let ids = values.import(&own, |_, _, expr| (*expr == load).then_some(computed));
+        let stores = own.stores.iter().map(|store| store.renumbered(&ids)).collect();
+        Some(values.into_loop(own.sizes, stores))
+    }
+}

@@ -1,0 +1,233 @@
+//! A loop: arithmetic on single numbers, done at every point of a grid of indices.
+//!
+//! All its loads see memory as it was before the loop, and all its stores follow them. `builder` makes
+//! a loop of an operator, `axes` moves one onto another's indices, and `merge` makes one of two.
+
+mod axes;
+mod builder;
+mod function;
+mod merge;
+mod stages;
+mod tidy;
+
+pub(super) use builder::{Builder, Val};
+pub(super) use function::{Fold, Function};
+pub(super) use tidy::Values;
+
+use super::program::{BufferId, Touch};
+use crate::dtype::DType;
+use crate::ordering::Region;
+
+/// A place in [`Loop::values`].
+pub(super) type ValueId = usize;
+
+/// A set of a loop's axes, one bit for each.
+pub(super) type Mask = u64;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Loop {
+    pub sizes: Vec<usize>,
+    /// Each uses only earlier ones.
+    pub values: Vec<Value>,
+    pub stores: Vec<Store>,
+    /// If set, this many blocks of threads share the reductions that go [`Way::Down`], and each
+    /// stores the total of its own share.
+    pub parts: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Value {
+    pub expr: Expr,
+    /// One that [`held_as`] gives.
+    pub dtype: DType,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Expr {
+    /// The bits of an `f64` or of an `i64`.
+    Constant(u64),
+    Load(Access),
+    Index(Affine),
+    /// What would come back from a tensor of this dtype.
+    Convert(DType, ValueId),
+    Apply(Function, Vec<ValueId>),
+    Reduce(Reduction, ValueId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Reduction {
+    pub fold: Fold,
+    pub axes: Mask,
+    pub way: Way,
+}
+
+/// A kernel sees its loop as a table, in which neighbours in memory share a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Way {
+    /// Each row has a result, which its elements can go on to use.
+    Across,
+    /// Each column has a result, which is known only at the end.
+    Down,
+}
+
+/// `offset + Σ index · stride`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Affine {
+    pub offset: usize,
+    pub strides: Vec<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Access {
+    pub buffer: BufferId,
+    pub dtype: DType,
+    /// Counted in elements.
+    pub at: Affine,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Store {
+    pub access: Access,
+    pub value: ValueId,
+    /// How many elements lie between the totals of two [parts](Loop::parts); zero for other stores.
+    pub pitch: usize,
+}
+
+/// The type in which a kernel computes with elements of `dtype`.
+pub(super) fn held_as(dtype: DType) -> DType {
+    match dtype {
+        DType::Bool | DType::F64 => dtype,
+        DType::F16 | DType::BF16 | DType::F32 => DType::F32,
+        _ => DType::I64,
+    }
+}
+
+/// The axes of a set, lowest first.
+pub(super) fn axes_of(mask: Mask) -> impl DoubleEndedIterator<Item = usize> + Clone {
+    (0..Mask::BITS as usize).filter(move |axis| mask >> axis & 1 == 1)
+}
+
+pub(super) fn mask_of(axes: impl IntoIterator<Item = usize>) -> Mask {
+    axes.into_iter().fold(0, |mask, axis| mask | 1 << axis)
+}
+
+impl Affine {
+    /// The axes along which it changes.
+    pub fn axes(&self) -> Mask {
+        mask_of((0..self.strides.len()).filter(|&axis| self.strides[axis] != 0))
+    }
+
+    /// Row-major along `axes`, of which the last changes fastest.
+    pub fn dense(sizes: &[usize], axes: impl DoubleEndedIterator<Item = usize>) -> Self {
+        let (mut strides, mut stride) = (vec![0; sizes.len()], 1);
+        for axis in axes.rev() {
+            strides[axis] = stride;
+            stride *= sizes[axis];
+        }
+        Self { offset: 0, strides }
+    }
+}
+
+impl Expr {
+    pub fn inputs(&self) -> &[ValueId] {
+        match self {
+            Self::Convert(_, input) | Self::Reduce(_, input) => std::slice::from_ref(input),
+            Self::Apply(_, inputs) => inputs,
+            Self::Constant(_) | Self::Load(_) | Self::Index(_) => &[],
+        }
+    }
+
+    /// The same, of the values that `ids` gives in place of its own.
+    pub fn renumbered(&self, ids: &[ValueId]) -> Self {
+        match self {
+            Self::Convert(dtype, input) => Self::Convert(*dtype, ids[*input]),
+            Self::Reduce(reduction, input) => Self::Reduce(*reduction, ids[*input]),
+            Self::Apply(function, inputs) => {
+                Self::Apply(*function, inputs.iter().map(|&input| ids[input]).collect())
+            }
+            leaf => leaf.clone(),
+        }
+    }
+}
+
+impl Loop {
+    pub fn all_axes(&self) -> Mask {
+        mask_of(0..self.sizes.len())
+    }
+
+    /// How many points these axes span.
+    pub fn extent(&self, axes: Mask) -> usize {
+        axes_of(axes).map(|axis| self.sizes[axis]).product()
+    }
+
+    pub fn loads(&self) -> impl Iterator<Item = &Access> + Clone {
+        self.values.iter().filter_map(|value| match &value.expr {
+            Expr::Load(access) => Some(access),
+            _ => None,
+        })
+    }
+
+    pub fn reductions(&self) -> impl Iterator<Item = Reduction> + Clone {
+        self.values.iter().filter_map(|value| match value.expr {
+            Expr::Reduce(reduction, _) => Some(reduction),
+            _ => None,
+        })
+    }
+
+    pub fn accesses(&self) -> impl Iterator<Item = &Access> + Clone {
+        self.loads().chain(self.stores.iter().map(|store| &store.access))
+    }
+
+    pub fn bytes(&self, access: &Access) -> usize {
+        self.extent(access.at.axes()) * access.dtype.size()
+    }
+
+    pub fn traffic(&self) -> usize {
+        self.accesses().map(|access| self.bytes(access)).sum()
+    }
+
+    pub fn region(&self, access: &Access) -> Region {
+        self.region_of_parts(access, 0)
+    }
+
+    pub fn stored_region(&self, store: &Store) -> Region {
+        self.region_of_parts(&store.access, store.pitch)
+    }
+
+    fn region_of_parts(&self, Access { dtype, at, .. }: &Access, pitch: usize) -> Region {
+        let sizes = [&self.sizes[..], &[self.parts.unwrap_or(1)]].concat();
+        let strides = [&at.strides[..], &[pitch]].concat();
+        Region::new(at.offset, &sizes, &strides, dtype.size()).expect("no loop is empty")
+    }
+
+    /// Whether they share a byte.
+    pub fn overlap(&self, a: &Access, b: &Access) -> bool {
+        a.buffer == b.buffer && self.region(a).overlaps(&self.region(b))
+    }
+
+    pub fn touches(&self) -> Vec<Touch> {
+        let loads = self.loads().map(|load| (load.buffer, self.region(load), false));
+        let stores =
+            self.stores.iter().map(|store| (store.access.buffer, self.stored_region(store), true));
+        loads
+            .chain(stores)
+            .map(|(buffer, region, writes)| Touch { buffer, region, writes })
+            .collect()
+    }
+
+    /// Which values `roots` need, themselves included. It does not look behind one that `is_known`.
+    pub fn needed(
+        &self,
+        roots: impl IntoIterator<Item = ValueId>,
+        is_known: impl Fn(ValueId) -> bool,
+    ) -> Vec<bool> {
+        let mut needed = vec![false; self.values.len()];
+        roots.into_iter().for_each(|root| needed[root] = true);
+        for id in (0..needed.len()).rev() {
+            if needed[id] && !is_known(id) {
+                self.values[id].expr.inputs().iter().for_each(|&input| needed[input] = true);
+            }
+        }
+        needed
+    }
+}

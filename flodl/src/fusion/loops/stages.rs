@@ -1,0 +1,93 @@
+//! Cutting a reduction in two, so that more blocks of threads can work on it.
+
+use super::axes::Axis;
+use super::{Access, Affine, Expr, Loop, Mask, Reduction, Store, Values, Way, axes_of};
+use crate::fusion::program::Program;
+
+impl Loop {
+    /// The axes of its reductions that go this way, if it has any.
+    pub fn axes_reduced(&self, way: Way) -> Option<Mask> {
+        self.reductions().find(|reduction| reduction.way == way).map(|reduction| reduction.axes)
+    }
+
+    /// A loop that reduces pieces of each row, of at most `longest` elements, and one that finishes.
+    /// All its stores must be of whole rows' results. There is none if the rows do not divide.
+    pub fn in_pieces(&self, longest: usize, program: &mut Program) -> Option<[Self; 2]> {
+        let (row, mut axes) = (self.axes_reduced(Way::Across)?, self.axes());
+        let (mut piece, mut length) = (0, 1);
+        for axis in axes_of(row).rev() {
+            let size = self.sizes[axis];
+            let divisors =
+                (1..=size.min(longest / length)).filter(|&part| size.is_multiple_of(part));
+            // Wide loads need a multiple of eight.
+            let part =
+                divisors.max_by_key(|&part| (part == size, (length * part) % 8 == 0, part))?;
+            (piece, length, axes[axis].size) = (piece | 1 << axis, length * part, part);
+            if part < size {
+                axes.push(Axis { size: size / part, source: Some((axis, part)) });
+                break;
+            }
+        }
+        let body = self.on_axes(&axes, &[]);
+        let rest = body.axes_reduced(Way::Across)? & !piece;
+        let nests = body.values.iter().any(|value| match value.expr {
+            Expr::Reduce(_, input) => body.has_reduction_behind(input),
+            _ => false,
+        });
+        let kept = axes_of(body.all_axes() & !piece & !rest).chain(axes_of(rest));
+        let totals = Affine::dense(&body.sizes, kept);
+        let stages =
+            (length > 1 && !nests).then(|| body.cut(Way::Across, piece, rest, &totals, program));
+        stages.map(|[first, second]| [first.tidied(), second])
+    }
+
+    /// A loop in which `parts` blocks share its reductions down the rows, and one that finishes.
+    pub fn in_parts(&self, parts: usize, program: &mut Program) -> Option<[Self; 2]> {
+        let (rows, part_axis) = (self.axes_reduced(Way::Down)?, self.sizes.len());
+        let body =
+            self.on_axes(&[self.axes(), vec![Axis { size: parts, source: None }]].concat(), &[]);
+        let order = [part_axis].into_iter().chain(axes_of(self.all_axes() & !rows));
+        let totals = Affine::dense(&body.sizes, order);
+        let [mut first, second] = body.cut(Way::Down, rows, 1 << part_axis, &totals, program);
+        for store in &mut first.stores {
+            store.pitch = std::mem::take(&mut store.access.at.strides[part_axis]);
+        }
+        first.parts = Some(parts);
+        Some([first.tidied(), second])
+    }
+
+    fn has_reduction_behind(&self, value: usize) -> bool {
+        let needed = self.needed([value], |_| false);
+        self.values
+            .iter()
+            .zip(needed)
+            .any(|(value, needed)| needed && matches!(value.expr, Expr::Reduce(..)))
+    }
+
+    /// The first loop reduces along `inner` into new buffers, which are laid out as `totals`. The
+    /// second reduces those along `outer`, and has the stores that do not move along `inner`.
+    fn cut(
+        &self,
+        way: Way,
+        inner: Mask,
+        outer: Mask,
+        totals: &Affine,
+        program: &mut Program,
+    ) -> [Self; 2] {
+        let (late, early): (Vec<_>, Vec<_>) =
+            self.stores.iter().cloned().partition(|store| store.access.at.axes() & inner == 0);
+        let (mut first, mut values) = (Self { stores: early, ..self.clone() }, Values::default());
+        let ids = values.import(self, |values, id, expr| {
+            let &Expr::Reduce(reduction, input) = expr else { return None };
+            let dtype = Some(self.values[id].dtype).filter(|_| reduction.way == way)?;
+            let buffer = program.temporary(self.extent(totals.axes()) * dtype.size());
+            let access = Access { buffer, dtype, at: totals.clone() };
+            first.values[id].expr = Expr::Reduce(Reduction { axes: inner, ..reduction }, input);
+            first.stores.push(Store { access: access.clone(), value: id, pitch: 0 });
+            let total = values.add(Expr::Load(access), dtype);
+            Some(values.add(Expr::Reduce(Reduction { axes: outer, ..reduction }, total), dtype))
+        });
+        let stores = late.iter().map(|store| store.renumbered(&ids)).collect();
+        [first, values.into_loop(self.sizes.clone(), stores)]
+    }
+}

@@ -1,0 +1,150 @@
+//! Batch norm: one loop for each channel's sums, and one that applies them.
+
+use super::reduce::way;
+use super::{Rule, Signature};
+use crate::dtype::DType;
+use crate::fusion::loops::{Access, Builder, Fold, Function, Loop, Mask, Val, held_as, mask_of};
+use crate::fusion::program::{Operand, Program};
+use crate::raw::{Form, Layout};
+
+pub(super) fn rule(name: &str) -> Option<Rule> {
+    Some(match name {
+        // cuDNN's fourth result is for its own backward pass, which must not get one left unwritten.
+        "native_batch_norm" | "cudnn_batch_norm" => |call, _| {
+            call.result(3).is_none_or(|reserve| reserve.numel() == 0).then_some(())?;
+            if call.flag(5)? { training(call) } else { evaluating(call) }
+        },
+        "native_batch_norm_backward" => |call, program| {
+            call.flag(7)?.then_some(())?;
+            backward(call, call.tensor(1)?, call.tensor(0)?, program)
+        },
+        "cudnn_batch_norm_backward" => {
+            |call, program| backward(call, call.tensor(0)?, call.tensor(1)?, program)
+        }
+        _ => return None,
+    })
+}
+
+/// A loop over an input whose second axis is its channels.
+struct Channels<'a> {
+    builder: Builder,
+    input: &'a Operand,
+    /// All the other axes, and how many elements they span.
+    others: Mask,
+    count: f64,
+    dtype: DType,
+}
+
+impl<'a> Channels<'a> {
+    fn new(input: &'a Operand) -> Option<Self> {
+        let channels = *input.sizes().get(1).filter(|_| input.numel() > 0)?;
+        Some(Self {
+            builder: Builder::new(input.sizes()),
+            input,
+            others: mask_of((0..input.sizes().len()).filter(|&axis| axis != 1)),
+            count: (input.numel() / channels) as f64,
+            dtype: held_as(input.real_dtype()?),
+        })
+    }
+
+    fn place(&self, vector: &Operand) -> Option<Access> {
+        self.builder.access(vector, [1])
+    }
+
+    fn load(&self, vector: &Operand) -> Option<Val<'_>> {
+        Some(self.builder.read(self.place(vector)?).to(self.dtype))
+    }
+
+    fn store(&self, vector: &Operand, value: Val<'_>) -> Option<()> {
+        self.builder.write(self.place(vector)?, value);
+        Some(())
+    }
+
+    fn sum<'b>(&self, value: Val<'b>) -> Val<'b> {
+        value.reduce(Fold::Sum, self.others, way(self.input, self.others))
+    }
+
+    fn centred(&self, mean: &Operand) -> Option<Val<'_>> {
+        Some(self.builder.load(self.input)? - self.load(mean)?)
+    }
+
+    fn weighted<'b>(&'b self, scale: Val<'b>, weight: Option<&Operand>) -> Option<Val<'b>> {
+        weight.map_or(Some(scale), |weight| Some(scale * self.load(weight)?))
+    }
+
+    fn normalise(&self, call: &Signature<'_>, mean: &Operand, scale: Val<'_>) -> Option<Loop> {
+        let bias = call.optional(2)?.map_or(Some(scale.like(0.0)), |bias| self.load(bias))?;
+        let y = self.centred(mean)?.mul_add(self.weighted(scale, call.optional(1)?)?, bias);
+        self.builder.store(call.result(0)?, y)?;
+        Some(self.builder.finish())
+    }
+}
+
+fn training(call: &Signature<'_>) -> Option<Vec<Loop>> {
+    let (input, saved_mean, saved_scale) = (call.tensor(0)?, call.result(1)?, call.result(2)?);
+    let (on, momentum) = (Channels::new(input)?, call.real(6)?);
+    // Sums are taken about each channel's first element. About zero, a mean that is far larger than
+    // the spread would leave the variance no digits.
+    let others = (0..input.sizes().len()).filter(|&axis| axis != 1);
+    let first = others.fold(input.clone(), |part, axis| part.sliced(axis, 0, 1, 1));
+    let pivot = on.builder.load(&first)?;
+    let offset = on.builder.load(input)? - pivot;
+    let (shift, squares) = (on.sum(offset) / on.count, on.sum(offset * offset) / on.count);
+    let (mean, variance) =
+        (pivot + shift, shift.mul_add(-shift, squares).with(Function::Maximum, 0.0));
+    on.store(saved_mean, mean)?;
+    on.store(saved_scale, (variance + call.real(7)?).apply(Function::Rsqrt))?;
+    for (at, value) in [(3, mean), (4, variance * (on.count / (on.count - 1.0)))] {
+        if let Some(running) = call.optional(at)? {
+            on.store(running, value.mul_add(momentum, on.load(running)? * (1.0 - momentum)))?;
+        }
+    }
+    let statistics = on.builder.finish();
+    Some(vec![statistics, on.normalise(call, saved_mean, on.load(saved_scale)?)?])
+}
+
+fn evaluating(call: &Signature<'_>) -> Option<Vec<Loop>> {
+    let (on, mean, mut loops) = (Channels::new(call.tensor(0)?)?, call.tensor(3)?, Vec::new());
+    let scale = || Some((on.load(call.tensor(4)?)? + call.real(7)?).apply(Function::Rsqrt));
+    // On a GPU, libtorch returns these two as it does in training.
+    if call.result(1)?.numel() > 0 {
+        on.store(call.result(1)?, on.load(mean)?)?;
+        on.store(call.result(2)?, scale()?)?;
+        loops.push(on.builder.finish());
+    }
+    loops.push(on.normalise(call, mean, scale()?)?);
+    Some(loops)
+}
+
+fn backward(
+    call: &Signature<'_>,
+    input: &Operand,
+    grad: &Operand,
+    program: &mut Program,
+) -> Option<Vec<Loop>> {
+    let (on, weight, mean, scale) =
+        (Channels::new(input)?, call.optional(2)?, call.tensor(5)?, call.tensor(6)?);
+    let mut vector = || {
+        let layout = Layout { sizes: vec![input.sizes()[1]], strides: vec![1], offset: 0 };
+        let form = Form::new(on.dtype, layout);
+        Operand { buffer: program.temporary(form.bytes()), form, device: input.device }
+    };
+    let (level, slope) = (vector(), vector());
+
+    let (dy, by) = (on.builder.load(grad)?.to(on.dtype), on.load(scale)?);
+    let (total, moment) = (on.sum(dy), on.sum(dy * on.centred(mean)?) * by);
+    on.store(&level, total / on.count)?;
+    on.store(&slope, -(moment * by / on.count))?;
+    for (at, value) in [(1, moment), (2, total)] {
+        call.result(at).map_or(Some(()), |result| on.store(result, value))?;
+    }
+    let mut loops = vec![on.builder.finish()];
+
+    if let Some(result) = call.result(0) {
+        let dy = on.builder.load(grad)?.to(on.dtype) - on.load(&level)?;
+        let dx = on.centred(mean)?.mul_add(on.load(&slope)?, dy);
+        on.builder.store(result, dx * on.weighted(on.load(scale)?, weight)?)?;
+        loops.push(on.builder.finish());
+    }
+    Some(loops)
+}

@@ -1,0 +1,126 @@
+//! Softmax and the loss over classes. Joined, their loops take the gradient of cross-entropy from the
+//! logits in one kernel.
+
+use super::pointwise::exp;
+use super::reduce::way;
+use super::{Rule, Signature};
+use crate::dtype::DType;
+use crate::fusion::loops::{Builder, Fold, Function, Loop, Mask, Val, Way, held_as};
+use crate::fusion::program::{Operand, Program};
+use crate::raw::{Form, Layout};
+
+/// libtorch's codes for the reduction of a loss.
+const EACH: i64 = 0;
+const MEAN: i64 = 1;
+
+pub(super) fn rule(name: &str) -> Option<Rule> {
+    Some(match name {
+        "_softmax" | "_log_softmax" => softmax,
+        "_softmax_backward_data" | "_log_softmax_backward_data" => softmax_backward,
+        "nll_loss_forward" => loss,
+        "nll_loss_backward" => loss_backward,
+        _ => return None,
+    })
+}
+
+/// The axis that the argument `at` names, if the elements of `rows` lie along it.
+fn class_axis(call: &Signature<'_>, at: usize, rows: &Operand) -> Option<Mask> {
+    let axis = 1 << call.axis(at, rows.sizes().len())?;
+    (way(rows, axis) == Way::Across).then_some(axis)
+}
+
+fn softmax(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
+    let (input, result) = (call.tensor(0)?, call.result(0)?);
+    let (axis, builder) = (class_axis(call, 1, input)?, Builder::new(input.sizes()));
+    let x = builder.load(input)?;
+    let lowered = x - x.reduce(Fold::Max, axis, Way::Across);
+    let odds = exp(lowered, result.real_dtype()?);
+    let total = odds.reduce(Fold::Sum, axis, Way::Across);
+    let is_log = call.name == "_log_softmax";
+    builder.store(
+        result,
+        if is_log { lowered - total.apply(Function::Log) } else { odds * (1.0 / total) },
+    )?;
+    Some(vec![builder.finish()])
+}
+
+fn softmax_backward(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
+    let (output, result) = (call.tensor(1)?, call.result(0)?);
+    let (axis, builder) = (class_axis(call, 2, output)?, Builder::new(output.sizes()));
+    let (y, grad) = (builder.load(output)?, builder.load(call.tensor(0)?)?);
+    let value = match call.name {
+        "_softmax_backward_data" => y * (grad - (y * grad).reduce(Fold::Sum, axis, Way::Across)),
+        _ => exp(y, result.real_dtype()?).mul_add(-grad.reduce(Fold::Sum, axis, Way::Across), grad),
+    };
+    builder.store(result, value)?;
+    Some(vec![builder.finish()])
+}
+
+/// The labels of scores `[samples, classes]`, which have no weights.
+struct Labels<'a> {
+    labels: &'a Operand,
+    classes: usize,
+    reduction: i64,
+    ignored: i64,
+}
+
+impl<'a> Labels<'a> {
+    /// The scores are the argument `at`, and the rest follow them.
+    fn new(call: &'a Signature<'_>, at: usize) -> Option<Self> {
+        let &[_, classes] = call.tensor(at)?.sizes() else { return None };
+        let (reduction, ignored) = (call.integer(at + 3)?, call.integer(at + 4)?);
+        let labels = call.tensor(at + 1).filter(|_| call.is_unset(at + 2))?;
+        Some(Self { labels, classes, reduction, ignored })
+    }
+
+    /// Each sample's label, and whether it counts.
+    fn load<'b>(&self, builder: &'b Builder) -> Option<(Val<'b>, Val<'b>)> {
+        let label = builder.read(builder.access(self.labels, [0])?);
+        Some((label, !label.eq(builder.constant(self.ignored.into(), DType::I64)?)))
+    }
+
+    /// Whether this point of a loop over the scores is that of a label that counts.
+    fn is_here<'b>(&self, builder: &'b Builder) -> Option<Val<'b>> {
+        let (label, counts) = self.load(builder)?;
+        let label = label.checked(!counts | (label.ge(0.0) & label.lt(self.classes as f64)));
+        Some(builder.index(0, &[0, 1]).eq(label.if_else(counts, -1.0)))
+    }
+}
+
+fn loss(call: &Signature<'_>, program: &mut Program) -> Option<Vec<Loop>> {
+    let (scores, labels, result) = (call.tensor(0)?, Labels::new(call, 0)?, call.result(0)?);
+    let (samples, dtype) = (scores.sizes()[0], held_as(scores.real_dtype()?));
+    let losses = if labels.reduction == EACH {
+        result.clone()
+    } else {
+        let form = Form::new(dtype, Layout { sizes: vec![samples], strides: vec![1], offset: 0 });
+        Operand { buffer: program.temporary(form.bytes()), form, device: scores.device }
+    };
+    let table = Builder::new(scores.sizes());
+    let picked = table.load(scores)?.if_else(labels.is_here(&table)?, 0.0);
+    table.write(table.access(&losses, [0])?, -picked.reduce(Fold::Sum, 0b10, Way::Across));
+
+    // The backward pass needs the count and not the loss, so each has a loop of its own.
+    let column = Builder::new(&[samples]);
+    let count = || Some(labels.load(&column)?.1.to(dtype).reduce(Fold::Sum, 1, Way::Across));
+    let counted = if labels.reduction == EACH { count()?.like(0.0) } else { count()? };
+    column.store(call.result(1)?, counted)?;
+    let mut loops = vec![column.finish(), table.finish()];
+    if labels.reduction != EACH {
+        let total = column.load(&losses)?.reduce(Fold::Sum, 1, Way::Across);
+        column.store(result, if labels.reduction == MEAN { total / count()? } else { total })?;
+        loops.push(column.finish());
+    }
+    Some(loops)
+}
+
+fn loss_backward(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
+    let (labels, result) = (Labels::new(call, 1)?, call.result(0)?);
+    let builder = Builder::new(result.sizes());
+    let mut grad = -builder.read(builder.access(call.tensor(0)?, [0])?);
+    if labels.reduction == MEAN {
+        grad = grad / builder.load(call.tensor(6)?)?;
+    }
+    builder.store(result, grad.if_else(labels.is_here(&builder)?, 0.0))?;
+    Some(vec![builder.finish()])
+}

@@ -1,0 +1,124 @@
+//! Turns the operators that it has a rule for into loops.
+
+mod batch_norm;
+mod classes;
+mod convolution;
+mod gradients;
+mod lists;
+mod movement;
+mod norm;
+mod optimizer;
+mod pointwise;
+mod pool;
+mod reduce;
+mod signature;
+
+use std::collections::HashMap;
+
+use super::Target;
+use super::kernel::Plan;
+use super::loops::Loop;
+use super::program::{Arg, Call, Program, Work};
+use crate::raw::Use;
+use signature::Signature;
+
+/// Why an operator stays libtorch's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Refusal {
+    NoRule,
+    /// The rule does not cover these arguments or these layouts.
+    Arguments,
+    /// A loop would round differently.
+    Inexact,
+}
+
+/// The loops of an operator, in order. It may add buffers for what passes between them.
+type Rule = fn(&Signature<'_>, &mut Program) -> Option<Vec<Loop>>;
+
+/// Returns why it left the others, by their positions.
+pub(super) fn lower(program: &mut Program, target: &Target) -> HashMap<usize, Refusal> {
+    let mut refusals = HashMap::new();
+    for node in std::mem::take(&mut program.nodes) {
+        match node.as_call().map(|call| work_of(call, program, target)) {
+            Some(Ok(work)) => program.nodes.extend(work.into_iter().map(|work| node.with(work))),
+            Some(Err(refusal)) => {
+                refusals.insert(node.position, refusal);
+                program.nodes.push(node);
+            }
+            None => program.nodes.push(node),
+        }
+    }
+    refusals
+}
+
+fn work_of(call: &Call, program: &mut Program, target: &Target) -> Result<Vec<Work>, Refusal> {
+    let whole = Signature::new(call.stem(), call.args.clone(), call.results.clone());
+    let (calls, signatures) = match convolution::apart(call, program) {
+        Some(_) if target.is_exact => return Err(Refusal::Inexact),
+        Some((calls, rest)) => (calls, Vec::from_iter(rest)),
+        None => (Vec::new(), lists::each_item(&whole).unwrap_or_else(|| vec![whole])),
+    };
+    let mut work: Vec<_> = calls.into_iter().map(Work::Call).collect();
+    let is_within_reach = is_within_reach(call, program);
+    for signature in &signatures {
+        let rule = rule(signature.name).ok_or(Refusal::NoRule)?;
+        if target.is_exact && !is_exact(signature) {
+            return Err(Refusal::Inexact);
+        }
+        let loops = is_within_reach.then(|| rule(signature, program)).flatten();
+        for body in loops.ok_or(Refusal::Arguments)? {
+            for stage in reduce::in_stages(body, program, target) {
+                Plan::of(&stage, target).ok_or(Refusal::Arguments)?;
+                work.push(Work::Loops(vec![stage]));
+            }
+        }
+    }
+    Ok(work)
+}
+
+fn rule(name: &str) -> Option<Rule> {
+    let families = [
+        movement::rule,
+        pointwise::rule,
+        reduce::rule,
+        norm::rule,
+        batch_norm::rule,
+        classes::rule,
+        pool::rule,
+        optimizer::rule,
+    ];
+    families.iter().find_map(|family| family(name))
+}
+
+/// Whether a kernel could reach all its tensors, and it is not the form of an operator that is given
+/// one to put its result in.
+fn is_within_reach(call: &Call, program: &Program) -> bool {
+    const MOST_AXES: usize = 16;
+    let operands = call.operands();
+    let used =
+        operands.iter().filter(|(_, usage)| *usage != Use::Shape).map(|(operand, _)| *operand);
+    let has_out =
+        call.writes_in_place() && !call.stem().ends_with('_') && call.op.name() != call.stem();
+    !has_out
+        && used.chain(call.results.iter().flatten()).all(|operand| {
+            operand.device == program.device
+                && operand.form.plain_dtype().is_some()
+                && operand.sizes().len() <= MOST_AXES
+                && (operand.numel() > 0 || may_be_empty(call.stem()))
+        })
+}
+
+fn may_be_empty(stem: &str) -> bool {
+    stem == "cat" || stem.contains("batch_norm")
+}
+
+/// Whether IEEE 754 leaves its result no freedom.
+fn is_exact(signature: &Signature<'_>) -> bool {
+    let has_two_tensors = matches!(signature.args[..], [Arg::Tensor(..), Arg::Tensor(..), ..]);
+    match signature.name {
+        "add" | "sub" => has_two_tensors && signature.real(2).is_none_or(|alpha| alpha == 1.0),
+        "mul" => has_two_tensors,
+        "neg" | "abs" | "where" | "masked_fill" | "threshold_backward" => true,
+        name => movement::rule(name).is_some(),
+    }
+}

@@ -1,0 +1,109 @@
+//! Operators that allocate, fill, copy or convert.
+
+use super::{Rule, Signature};
+use crate::fusion::loops::{Builder, Loop};
+use crate::fusion::program::{Operand, Program};
+use crate::scalar::Scalar;
+
+pub(super) fn rule(name: &str) -> Option<Rule> {
+    Some(match name {
+        // A buffer is allocated when it is first touched.
+        "empty" | "empty_like" | "empty_strided" | "new_empty" | "new_empty_strided" => {
+            |_, _| Some(Vec::new())
+        }
+        "zero" | "zeros" | "zeros_like" | "new_zeros" => |call, _| filled(call, Scalar::Int(0)),
+        "ones" | "ones_like" | "new_ones" => |call, _| filled(call, Scalar::Int(1)),
+        "scalar_tensor" => |call, _| filled(call, call.number(0)?),
+        "full" | "full_like" => |call, _| filled(call, call.number(1)?),
+        "new_full" => |call, _| filled(call, call.number(2)?),
+        "fill" | "copy" => |call, _| assigned(call, 1),
+        "clone" | "_to_copy" => |call, _| assigned(call, 0),
+        "cat" => |call, _| joined(call, false),
+        "stack" => |call, _| joined(call, true),
+        "select_backward" => select_backward,
+        "slice_backward" => slice_backward,
+        _ => return None,
+    })
+}
+
+fn fill(to: &Operand, number: Scalar) -> Option<Loop> {
+    let builder = Builder::new(to.sizes());
+    builder.store(to, builder.constant(number, to.dtype()?)?)?;
+    Some(builder.finish())
+}
+
+fn copy(to: &Operand, from: &Operand) -> Option<Loop> {
+    let builder = Builder::new(to.sizes());
+    builder.store(to, builder.load(from)?)?;
+    Some(builder.finish())
+}
+
+fn filled(call: &Signature<'_>, number: Scalar) -> Option<Vec<Loop>> {
+    Some(vec![fill(call.result(0)?, number)?])
+}
+
+fn assigned(call: &Signature<'_>, from: usize) -> Option<Vec<Loop>> {
+    match call.tensor(from) {
+        Some(tensor) => Some(vec![copy(call.result(0)?, tensor)?]),
+        None => filled(call, call.number(from)?),
+    }
+}
+
+impl Operand {
+    /// `length` indices along an axis, `step` apart.
+    pub(super) fn sliced(&self, axis: usize, start: usize, length: usize, step: usize) -> Self {
+        let mut part = self.clone();
+        let layout = &mut part.form.layout;
+        layout.offset += start * layout.strides[axis];
+        layout.sizes[axis] = length;
+        layout.strides[axis] *= step;
+        part
+    }
+
+    fn selected(&self, axis: usize, index: usize) -> Self {
+        let mut part = self.sliced(axis, index, 1, 1);
+        part.form.layout.sizes.remove(axis);
+        part.form.layout.strides.remove(axis);
+        part
+    }
+}
+
+/// One copy for each piece, which can then join the loop that makes the piece.
+fn joined(call: &Signature<'_>, on_new_axis: bool) -> Option<Vec<Loop>> {
+    /// With more, libtorch's one kernel is likely to beat many that fail to join anything.
+    const MOST_PIECES: usize = 64;
+    let (whole, pieces) = (call.result(0)?, call.list(0).filter(|list| list.len() <= MOST_PIECES)?);
+    let (axis, mut start, mut loops) = (call.axis(1, whole.sizes().len())?, 0, Vec::new());
+    for piece in pieces {
+        let piece = piece.as_tensor()?;
+        if piece.numel() > 0 {
+            let length = if on_new_axis { 1 } else { *piece.sizes().get(axis)? };
+            let part = if on_new_axis {
+                whole.selected(axis, start)
+            } else {
+                whole.sliced(axis, start, length, 1)
+            };
+            loops.push(copy(&part, piece)?);
+            start += length;
+        }
+    }
+    Some(loops)
+}
+
+/// Zeros, but for the gradient in `part` of the result.
+fn spread(call: &Signature<'_>, part: &Operand) -> Option<Vec<Loop>> {
+    Some(vec![fill(call.result(0)?, Scalar::Int(0))?, copy(part, call.tensor(0)?)?])
+}
+
+fn select_backward(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
+    let whole = call.result(0)?;
+    let axis = call.axis(2, whole.sizes().len())?;
+    spread(call, &whole.selected(axis, call.axis(3, whole.sizes()[axis])?))
+}
+
+fn slice_backward(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
+    let whole = call.result(0)?;
+    let axis = call.axis(2, whole.sizes().len())?;
+    let (start, length) = (call.axis(3, whole.sizes()[axis])?, *call.tensor(0)?.sizes().get(axis)?);
+    spread(call, &whole.sliced(axis, start, length, call.integer(5)?.try_into().ok()?))
+}

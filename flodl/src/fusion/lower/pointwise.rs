@@ -1,0 +1,232 @@
+//! Operators whose result at each index comes from their arguments at that index.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use super::{Rule, Signature, gradients};
+use crate::dtype::DType;
+use crate::fusion::loops::{Builder, Function, Loop, Val};
+use crate::fusion::program::Program;
+use crate::scalar::Scalar;
+
+pub(super) type Formula = for<'a> fn(&Point<'a>) -> Option<Val<'a>>;
+
+/// Which dtypes a formula is right for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Domain {
+    Reals,
+    /// Integers too.
+    Numbers,
+    /// Anything, and its result is a `bool` whatever its arguments are.
+    Test,
+    Any,
+}
+
+/// The arguments of a call at one index, in the dtype that it computes in.
+pub(super) struct Point<'a> {
+    pub call: &'a Signature<'a>,
+    builder: &'a Builder,
+    pub dtype: DType,
+}
+
+impl<'a> Point<'a> {
+    pub fn x(&self, at: usize) -> Option<Val<'a>> {
+        self.call.value(at, self.dtype, self.builder)
+    }
+
+    /// Like [`x`](Self::x), but a number too is rounded to the dtype.
+    pub fn rounded(&self, at: usize) -> Option<Val<'a>> {
+        Some(self.x(at)?.to(self.dtype))
+    }
+
+    pub fn truth(&self, at: usize) -> Option<Val<'a>> {
+        self.call.value(at, DType::Bool, self.builder)
+    }
+
+    fn unary(&self, function: Function) -> Option<Val<'a>> {
+        Some(self.x(0)?.apply(function))
+    }
+
+    /// `base + sign · alpha · other`, where the third argument, if there is one, is `alpha`.
+    fn combined(&self, base: usize, sign: f64, other: usize) -> Option<Val<'a>> {
+        let (base, other) = (self.x(base)?, self.x(other)?);
+        Some(match self.call.real(2).unwrap_or(1.0) * sign {
+            1.0 => base + other,
+            -1.0 => base - other,
+            _ => other.mul_add(self.x(2)? * sign, base),
+        })
+    }
+
+    fn clamped(&self, least: usize, most: usize) -> Option<Val<'a>> {
+        let mut x = self.x(0)?;
+        for (at, function) in [(least, Function::Maximum), (most, Function::Minimum)] {
+            if !self.call.is_unset(at) {
+                x = x.with(function, self.x(at)?);
+            }
+        }
+        Some(x)
+    }
+
+    pub fn sigmoid(&self, x: Val<'a>) -> Val<'a> {
+        divide(x.like(1.0), exp(-x, self.dtype) + 1.0, self.dtype)
+    }
+}
+
+/// As precise as a result of `dtype` needs.
+pub(super) fn exp(x: Val<'_>, dtype: DType) -> Val<'_> {
+    x.apply(if dtype.size() == 2 { Function::QuickExp } else { Function::Exp })
+}
+
+/// Likewise. The divisor must be below 2¹²⁶, or so large that zero will do.
+fn divide<'a>(x: Val<'a>, by: Val<'a>, dtype: DType) -> Val<'a> {
+    x.with(if dtype.size() == 2 { Function::QuickDiv } else { Function::Div }, by)
+}
+
+/// GELU's approximation is `x · sigmoid(x · (LINEAR + CUBIC · x²))`, which is the usual formula with
+/// no `1 + tanh` to lose the digits of small results.
+pub(super) const GELU_LINEAR: f64 = 2.0 * FRAC_1_SQRT_2 * FRAC_2_SQRT_PI;
+pub(super) const GELU_CUBIC: f64 = 0.044715 * GELU_LINEAR;
+
+/// The probability that a normal variable is below `x`, exactly or as GELU approximates it.
+pub(super) fn normal_below<'a>(p: &Point<'a>, x: Val<'a>, approximation: &str) -> Option<Val<'a>> {
+    match approximation {
+        "none" => Some((x * FRAC_1_SQRT_2).apply(Function::Erf).mul_add(0.5, 0.5)),
+        "tanh" => Some(p.sigmoid(x * (x * x).mul_add(GELU_CUBIC, GELU_LINEAR))),
+        _ => None,
+    }
+}
+
+pub(super) fn rule(name: &str) -> Option<Rule> {
+    formula(name).map(|_| lower as Rule)
+}
+
+fn formula(name: &str) -> Option<(Domain, Formula)> {
+    use Domain::{Any, Numbers, Reals, Test};
+    use Function as F;
+    Some(match name {
+        "add" => (Numbers, |p| p.combined(0, 1.0, 1)),
+        "sub" => (Numbers, |p| p.combined(0, -1.0, 1)),
+        "rsub" => (Numbers, |p| p.combined(1, -1.0, 0)),
+        "mul" => (Numbers, |p| Some(p.x(0)? * p.x(1)?)),
+        "div" => (Reals, quotient),
+        "neg" => (Numbers, |p| Some(-p.x(0)?)),
+        "addcmul" => (Reals, |p| Some((p.x(1)? * p.x(2)?).mul_add(p.x(3)?, p.x(0)?))),
+        "addcdiv" => (Reals, |p| Some((p.x(1)? / p.x(2)?).mul_add(p.x(3)?, p.x(0)?))),
+        "lerp" => (Reals, |p| Some(lerp(p.x(0)?, p.x(1)?, p.x(2)?))),
+        "pow" => (Reals, power),
+        "reciprocal" => (Reals, |p| Some(1.0 / p.x(0)?)),
+        "sign" | "sgn" => (Numbers, |p| p.x(0).map(|x| x.gt(0.0).to(p.dtype) - x.lt(0.0))),
+        "abs" => (Reals, |p| p.unary(F::Abs)),
+        "floor" => (Reals, |p| p.unary(F::Floor)),
+        "ceil" => (Reals, |p| p.unary(F::Ceil)),
+        "sqrt" => (Reals, |p| p.unary(F::Sqrt)),
+        "rsqrt" => (Reals, |p| p.unary(F::Rsqrt)),
+        "exp" => (Reals, |p| p.unary(F::Exp)),
+        "expm1" => (Reals, |p| p.unary(F::Expm1)),
+        "log" => (Reals, |p| p.unary(F::Log)),
+        "log1p" => (Reals, |p| p.unary(F::Log1p)),
+        "sin" => (Reals, |p| p.unary(F::Sin)),
+        "cos" => (Reals, |p| p.unary(F::Cos)),
+        "tanh" => (Reals, |p| p.unary(F::Tanh)),
+        "erf" => (Reals, |p| p.unary(F::Erf)),
+
+        "maximum" | "clamp_min" => (Numbers, |p| Some(p.x(0)?.with(F::Maximum, p.x(1)?))),
+        "minimum" | "clamp_max" => (Numbers, |p| Some(p.x(0)?.with(F::Minimum, p.x(1)?))),
+        "clamp" | "hardtanh" => (Numbers, |p| p.clamped(1, 2)),
+        "relu" => (Numbers, |p| Some(p.x(0)?.with(F::Maximum, 0.0))),
+        "leaky_relu" => (Reals, |p| p.x(0).and_then(|x| Some(x.if_else(x.gt(0.0), x * p.x(1)?)))),
+        "sigmoid" => (Reals, |p| Some(p.sigmoid(p.x(0)?))),
+        "silu" => (Reals, |p| p.x(0).map(|x| x * p.sigmoid(x))),
+        "gelu" => (Reals, |p| Some(p.x(0)? * normal_below(p, p.x(0)?, p.call.text(1)?)?)),
+        "softplus" => (Reals, |p| {
+            let scaled = p.x(0)? * p.x(1)?;
+            Some(
+                p.x(0)?.if_else(scaled.gt(p.x(2)?), scaled.apply(F::Exp).apply(F::Log1p) / p.x(1)?),
+            )
+        }),
+
+        "where" => (Any, |p| Some(p.x(1)?.if_else(p.truth(0)?, p.x(2)?))),
+        "masked_fill" => (Any, |p| Some(p.x(2)?.if_else(p.truth(1)?, p.x(0)?))),
+        "bitwise_and" => (Any, |p| Some(p.x(0)? & p.x(1)?)),
+        "bitwise_or" => (Any, |p| Some(p.x(0)? | p.x(1)?)),
+        "bitwise_xor" => (Any, |p| Some(p.x(0)? ^ p.x(1)?)),
+        "bitwise_not" => (Any, |p| p.truth(0).filter(|_| p.dtype == DType::Bool).map(|x| !x)),
+        "eq" => (Test, |p| Some(p.x(0)?.eq(p.rounded(1)?))),
+        "ne" => (Test, |p| Some(!p.x(0)?.eq(p.rounded(1)?))),
+        "lt" => (Test, |p| Some(p.x(0)?.lt(p.rounded(1)?))),
+        "le" => (Test, |p| Some(p.x(0)?.le(p.rounded(1)?))),
+        "gt" => (Test, |p| Some(p.x(0)?.gt(p.rounded(1)?))),
+        "ge" => (Test, |p| Some(p.x(0)?.ge(p.rounded(1)?))),
+        "isnan" => (Test, |p| p.x(0).map(|x| !x.eq(x))),
+        "logical_not" => (Test, |p| Some(!p.truth(0)?)),
+        "logical_and" => (Test, |p| Some(p.truth(0)? & p.truth(1)?)),
+        "logical_or" => (Test, |p| Some(p.truth(0)? | p.truth(1)?)),
+        _ => return gradients::formula(name).map(|formula| (Reals, formula)),
+    })
+}
+
+fn quotient<'a>(p: &Point<'a>) -> Option<Val<'a>> {
+    // The third argument asks for rounding.
+    p.call.is_unset(2).then_some(())?;
+    // libtorch does the same on a GPU.
+    Some(match p.call.real(1) {
+        Some(divisor) => p.x(0)? * (1.0 / divisor),
+        None => p.x(0)? / p.x(1)?,
+    })
+}
+
+/// From the nearer end, so that both ends are exact.
+fn lerp<'a>(start: Val<'a>, end: Val<'a>, weight: Val<'a>) -> Val<'a> {
+    let (span, is_small) = (end - start, weight.apply(Function::Abs).lt(0.5));
+    span.mul_add(weight, start).if_else(is_small, span.mul_add(weight - 1.0, end))
+}
+
+fn power<'a>(p: &Point<'a>) -> Option<Val<'a>> {
+    let x = p.rounded(0)?;
+    Some(match p.call.real(1) {
+        Some(1.0) => x,
+        Some(2.0) => x * x,
+        Some(3.0) => x * x * x,
+        Some(0.5) => x.apply(Function::Sqrt),
+        Some(-0.5) => x.apply(Function::Rsqrt),
+        Some(-1.0) => 1.0 / x,
+        _ => x.with(Function::Pow, p.rounded(1)?),
+    })
+}
+
+fn lower(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
+    let ((domain, formula), result) = (formula(call.name)?, call.result(0)?);
+    let dtype = if call.in_place || domain == Domain::Test {
+        common_dtype(call)?
+    } else {
+        result.dtype()?
+    };
+    match domain {
+        Domain::Reals if !dtype.is_floating_point() => return None,
+        Domain::Numbers if dtype == DType::Bool => return None,
+        _ => {}
+    }
+    let builder = Builder::new(result.sizes());
+    builder.store(result, formula(&Point { call, builder: &builder, dtype })?.to(dtype))?;
+    Some(vec![builder.finish()])
+}
+
+/// What libtorch promotes the arguments to, in the cases where the largest tensor decides.
+fn common_dtype(call: &Signature<'_>) -> Option<DType> {
+    let kind = |dtype: DType| u8::from(dtype != DType::Bool) + u8::from(dtype.is_floating_point());
+    let tensors = call.args.iter().filter_map(|arg| arg.as_tensor());
+    let has_axes = tensors.clone().any(|tensor| !tensor.sizes().is_empty());
+    let deciding = tensors.clone().filter(|tensor| tensor.sizes().is_empty() != has_axes);
+    let dtypes: Vec<_> = deciding.map(|tensor| tensor.dtype()).collect::<Option<_>>()?;
+    let common = *dtypes.iter().max_by_key(|&&dtype| (kind(dtype), dtype.size()))?;
+    let is_rival = |&dtype: &DType| {
+        dtype != common && (kind(dtype), dtype.size()) == (kind(common), common.size())
+    };
+    let numbers =
+        (0..call.args.len()).filter_map(|at| call.number(at)).map(|number| match number {
+            Scalar::Bool(_) => DType::Bool,
+            Scalar::Int(_) => DType::I64,
+            _ => DType::F64,
+        });
+    let mut all = tensors.filter_map(|tensor| tensor.dtype()).chain(numbers);
+    (!dtypes.iter().any(is_rival) && all.all(|dtype| kind(dtype) <= kind(common))).then_some(common)
+}

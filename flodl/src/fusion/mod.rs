@@ -1,0 +1,96 @@
+//! Rewrites a step to move less memory, in fewer kernels, on several streams.
+//!
+//! The `tracer` writes the step down as a `program`. `lower` turns most operators into `loops`, the
+//! `passes` join and prune those, and each that is left becomes a `kernel`. Matrix products, convolutions,
+//! attention and all that has no rule stay calls of libtorch. The `schedule` puts both kinds on streams,
+//! and `run` queues them. Only `gpu` needs one.
+
+mod dependencies;
+mod gpu;
+mod kernel;
+mod loops;
+mod lower;
+mod passes;
+mod program;
+mod report;
+mod run;
+mod schedule;
+#[cfg(test)]
+mod tests;
+mod tracer;
+
+pub(crate) use gpu::Loaded;
+pub(crate) use tracer::{Traced, trace};
+
+use std::collections::HashMap;
+
+use kernel::Launch;
+use lower::Refusal;
+use passes::Updates;
+use program::Program;
+use schedule::{LANES, Step};
+
+/// What a step is fused for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Target {
+    pub multiprocessors: usize,
+    /// Each result must have the bits that libtorch's own kernels give.
+    pub is_exact: bool,
+}
+
+pub(crate) struct Fused {
+    program: Program,
+    /// One for each node.
+    steps: Vec<Step>,
+    /// By their nodes.
+    launches: HashMap<usize, Launch>,
+    /// How many operators the step had, views aside.
+    traced: usize,
+    refusals: HashMap<usize, Refusal>,
+}
+
+impl Fused {
+    /// The error says why not, in words that follow "because".
+    pub fn new(traced: Traced, target: &Target) -> Result<Self, String> {
+        let mut program = traced?;
+        let traced = program.nodes.len();
+        passes::drop_dead(&mut program);
+        passes::drop_repeated(&mut program);
+        let refusals = lower::lower(&mut program, target);
+        for updates in [Updates::Leave, Updates::Join] {
+            passes::drop_dead(&mut program);
+            passes::fuse(&mut program, target, updates);
+            passes::drop_dead(&mut program);
+            passes::recompute(&mut program, target);
+        }
+        passes::drop_dead(&mut program);
+        passes::share_columns(&mut program, target);
+        passes::hoist_and_bundle(&mut program, target);
+
+        let mut launches = HashMap::new();
+        for (at, node) in
+            program.nodes.iter().enumerate().filter(|(_, node)| node.as_call().is_none())
+        {
+            let launch = Launch::of(node.loops(), &program, target);
+            launches.insert(
+                at,
+                launch.ok_or_else(|| format!("no kernel fits the loop of {}", node.site))?,
+            );
+        }
+        Ok(Self { steps: schedule::schedule(&program), program, launches, traced, refusals })
+    }
+
+    /// Those that have work.
+    fn lanes(&self) -> impl Iterator<Item = usize> {
+        (0..LANES).filter(|&lane| self.steps.iter().any(|step| step.lane == lane))
+    }
+
+    /// Those of its kernels, each once.
+    fn sources(&self) -> Vec<&str> {
+        let mut sources: Vec<_> =
+            self.launches.values().map(|launch| launch.source.as_str()).collect();
+        sources.sort_unstable();
+        sources.dedup();
+        sources
+    }
+}

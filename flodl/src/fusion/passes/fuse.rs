@@ -1,0 +1,196 @@
+//! Joins loops that touch the same elements, those that save the most traffic first.
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+
+use super::LITTLE_MEMORY;
+use crate::fusion::Target;
+use crate::fusion::dependencies::dependencies;
+use crate::fusion::kernel::Plan;
+use crate::fusion::loops::{Access, Loop};
+use crate::fusion::program::{Buffer, BufferId, Node, Program};
+
+/// A loop is tried with this many of the next ones that use a buffer of its.
+const NEIGHBOURS: usize = 6;
+
+/// What to do with loops that change tensors from outside the step, as an optimizer's do. Joining one
+/// to an earlier loop ends the time for which the old values can be used.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Updates {
+    Leave,
+    Join,
+}
+
+pub fn fuse(program: &mut Program, target: &Target, updates: Updates) {
+    // One merge can clear the way for another that was tried before it.
+    loop {
+        let (count, pairs) = (program.nodes.len(), pairs(program, updates));
+        let (before, users) = (dependencies(program), program.users());
+        let nodes = std::mem::take(&mut program.nodes);
+        let mut graph = Graph {
+            nodes: nodes.into_iter().map(Some).collect(),
+            order: (0..count).collect(),
+            place: (0..count).collect(),
+            heir: (0..count).collect(),
+            before,
+            users,
+            buffers: &program.buffers,
+        };
+        for pair in pairs {
+            graph.try_merge(&pair, target);
+        }
+        program.nodes = graph.order.iter().filter_map(|&id| graph.nodes[id].take()).collect();
+        if program.nodes.len() == count {
+            return;
+        }
+    }
+}
+
+struct Pair {
+    nodes: [usize; 2],
+    buffer: BufferId,
+    /// The first stores what the second uses. Otherwise both only read it.
+    is_chain: bool,
+}
+
+fn pairs(program: &Program, updates: Updates) -> Vec<Pair> {
+    let is_update = |body: &Loop| {
+        body.stores.iter().any(|store| program.buffers[store.access.buffer].is_given())
+    };
+    let mut pairs = Vec::new();
+    for (buffer, users) in program.users().into_iter().enumerate() {
+        let loops: Vec<_> =
+            users.iter().filter_map(|&at| Some((at, program.nodes[at].as_loop()?))).collect();
+        for (index, &(first, a)) in loops.iter().enumerate() {
+            let is_chain = a.stores.iter().any(|store| store.access.buffer == buffer);
+            for &(second, b) in loops[index + 1..].iter().take(NEIGHBOURS) {
+                let shared = shared_accesses(a, b, buffer, is_chain)
+                    .map(|(_, theirs)| b.bytes(theirs))
+                    .max();
+                if let Some(bytes) = shared.filter(|_| updates == Updates::Join || !is_update(b)) {
+                    let saving = if is_chain { 2 * bytes } else { bytes };
+                    pairs.push((
+                        (Reverse(saving), second - first),
+                        Pair { nodes: [first, second], buffer, is_chain },
+                    ));
+                }
+            }
+        }
+    }
+    pairs.sort_by_key(|(rank, _)| *rank);
+    pairs.into_iter().map(|(_, pair)| pair).collect()
+}
+
+/// Accesses of each loop to the buffer, by which they might be lined up.
+fn shared_accesses<'a>(
+    first: &'a Loop,
+    second: &'a Loop,
+    buffer: BufferId,
+    is_chain: bool,
+) -> impl Iterator<Item = (&'a Access, &'a Access)> {
+    // Sharing something that is broadcast saves next to nothing.
+    let of = move |body: &'a Loop| {
+        body.accesses().filter(move |access| {
+            access.buffer == buffer && (is_chain || access.at.axes() == body.all_axes())
+        })
+    };
+    let pairs = of(first).flat_map(move |ours| of(second).map(move |theirs| (ours, theirs)));
+    pairs.filter(|(ours, theirs)| ours.at.offset == theirs.at.offset)
+}
+
+/// Nodes are known by their first places. One that is merged away has the other as its heir.
+struct Graph<'a> {
+    nodes: Vec<Option<Node>>,
+    order: Vec<usize>,
+    place: Vec<usize>,
+    heir: Vec<usize>,
+    before: Vec<Vec<usize>>,
+    users: Vec<Vec<usize>>,
+    buffers: &'a [Buffer],
+}
+
+impl Graph<'_> {
+    fn living(&self, mut id: usize) -> usize {
+        while self.heir[id] != id {
+            id = self.heir[id];
+        }
+        id
+    }
+
+    fn is_call(&self, id: usize) -> bool {
+        self.nodes[id].as_ref().is_some_and(|node| node.as_call().is_some())
+    }
+
+    fn try_merge(&mut self, pair: &Pair, target: &Target) -> Option<()> {
+        let mut ids = pair.nodes.map(|id| self.living(id));
+        ids.sort_by_key(|&id| self.place[id]);
+        let [first, second] = ids;
+        let needed = self.needed_between(first, second).filter(|_| first != second)?;
+        let window = self.place[first] + 1..self.place[second];
+        let (early, late): (Vec<_>, Vec<_>) =
+            self.order[window].iter().partition(|id| needed.contains(id));
+
+        // The merged loop comes after `early` and before `late`, so the first waits and the second hurries.
+        let passes_call = |ids: &[usize]| ids.iter().any(|&id| self.is_call(id));
+        let is_over = |id: usize| id == second || self.place[id] <= self.place[first];
+        let waits_dearly = passes_call(&early)
+            && (!pair.is_chain
+                || self.growth(first, |id| self.place[id] <= self.place[first])
+                    < -(LITTLE_MEMORY as isize));
+        let hurries_dearly = passes_call(&late)
+            && self.growth(second, |id| is_over(id) || needed.contains(&id))
+                > LITTLE_MEMORY as isize;
+        if waits_dearly || hurries_dearly {
+            return None;
+        }
+
+        let (a, b) = (self.nodes[first].as_ref()?, self.nodes[second].as_ref()?);
+        let (ours, theirs) = (a.as_loop()?, b.as_loop()?);
+        let body = shared_accesses(ours, theirs, pair.buffer, pair.is_chain)
+            .filter_map(|(own, other)| ours.merged(own, theirs, other))
+            .find(|body| Plan::of(body, target).is_some())?;
+        let mut node = a.with_loop(body);
+        node.absorb(b);
+
+        (self.nodes[first], self.nodes[second], self.heir[second]) = (Some(node), None, first);
+        let inherited = std::mem::take(&mut self.before[second]);
+        self.before[first].extend(inherited);
+        let start = self.place[first];
+        for (place, id) in (start..).zip(early.into_iter().chain(ids).chain(late)) {
+            (self.order[place], self.place[id]) = (id, place);
+        }
+        Some(())
+    }
+
+    /// The nodes between the two that the second must follow. There is no such set if one of those must
+    /// follow the first, for then the two cannot run as one.
+    fn needed_between(&self, first: usize, second: usize) -> Option<HashSet<usize>> {
+        let (mut needed, mut open) = (HashSet::new(), vec![second]);
+        while let Some(id) = open.pop() {
+            for earlier in self.before[id].iter().map(|&earlier| self.living(earlier)) {
+                if earlier == first && id != second {
+                    return None;
+                }
+                if earlier != id
+                    && self.place[earlier] > self.place[first]
+                    && needed.insert(earlier)
+                {
+                    open.push(earlier);
+                }
+            }
+        }
+        Some(needed)
+    }
+
+    /// The bytes that a node allocates, less those that are free once it and all that `is_over` are done.
+    fn growth(&self, id: usize, is_over: impl Fn(usize) -> bool) -> isize {
+        let buffers = self.nodes[id].iter().flat_map(Node::buffers);
+        let each = buffers.filter(|&buffer| !self.buffers[buffer].is_given()).map(|buffer| {
+            let mut users = self.users[buffer].iter().map(|&user| self.living(user));
+            let is_made = users.clone().all(|user| self.place[user] >= self.place[id]);
+            let is_freed = self.buffers[buffer].is_temporary() && users.all(&is_over);
+            (isize::from(is_made) - isize::from(is_freed)) * self.buffers[buffer].bytes as isize
+        });
+        each.sum()
+    }
+}

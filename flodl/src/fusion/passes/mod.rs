@@ -1,0 +1,18 @@
+//! Rewrites of a program, each of which leaves what it computes as it was.
+
+mod bundle;
+mod dead;
+mod fuse;
+mod recompute;
+mod repeated;
+mod share;
+
+pub(super) use bundle::hoist_and_bundle;
+pub(super) use dead::drop_dead;
+pub(super) use fuse::{Updates, fuse};
+pub(super) use recompute::recompute;
+pub(super) use repeated::drop_repeated;
+pub(super) use share::share_columns;
+
+/// Holding this many bytes for longer is never a reason to leave a rewrite out.
+const LITTLE_MEMORY: usize = 1 << 20;

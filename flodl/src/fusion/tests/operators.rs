@@ -1,0 +1,231 @@
+//! Each rule, forward and backward, and each shape of kernel.
+
+use super::{Case, Dice, H100, SITE, SMALL, on_each_device, run};
+use crate::error::Result;
+use crate::fusion::{Fused, Target, trace};
+use crate::nn::{CrossEntropyLoss, Reduction, cross_entropy};
+use crate::raw::aten;
+use crate::{BatchNormOptions, DType, Device, ErrorKind, MemoryFormat, Tensor};
+
+type Function = fn(&[Tensor]) -> Result<Tensor>;
+
+/// The function of random tensors with these shapes, and its gradients.
+fn case(
+    name: &str,
+    shapes: &[&[usize]],
+    dtype: DType,
+    device: Device,
+    target: Target,
+    function: Function,
+) -> Result<Case> {
+    let mut dice = Dice::new(1);
+    let inputs = shapes.iter().map(|shape| dice.tensor(shape, dtype, device)?.with_grad());
+    let inputs = inputs.collect::<Result<Vec<_>>>()?;
+    let result = function(&inputs)?;
+    let weights = dice.tensor(&result.shape(), result.dtype(), device)?;
+    Case::new(format!("{name} of {dtype}{shapes:?}"), device, target, move || {
+        inputs.iter().for_each(Tensor::clear_grad);
+        let result = function(&inputs)?;
+        if result.requires_grad() {
+            (&result * &weights)?.sum(..)?.backward()?;
+        }
+        Ok(inputs.iter().filter_map(Tensor::grad).chain([result]).collect())
+    })
+}
+
+fn tolerance(dtype: DType) -> f64 {
+    match dtype {
+        DType::F64 => 1e-12,
+        DType::F32 => 1e-5,
+        DType::F16 => 3e-3,
+        _ => 2e-2,
+    }
+}
+
+/// Runs the cases, of which libtorch may keep only the operators in `left`.
+fn check(cases: &[Case], left: &[&str]) -> Result<()> {
+    run(cases)?;
+    for case in cases {
+        assert!(
+            case.calls().iter().all(|call| left.contains(call)),
+            "{}: {}",
+            case.name,
+            case.fused
+        );
+        case.assert_within(tolerance(case.results[0].dtype()))?;
+    }
+    Ok(())
+}
+
+fn positive(x: &Tensor) -> Result<Tensor> {
+    x.abs()? + 0.5
+}
+
+fn labels(x: &Tensor, classes: usize) -> Result<Tensor> {
+    // From -1 up, so that some are ignored.
+    ((x.detach()?.sigmoid()? * (classes as f64 + 0.5))?.to_dtype(DType::I64)? - 1)?
+        .clamp_max(classes - 1)
+}
+
+macro_rules! functions {
+    (|$x:ident, $y:ident| $($body:expr;)*) => {
+        &[$((stringify!($body), |inputs| {
+            #[allow(unused_variables)]
+            let ($x, $y) = (&inputs[0], &inputs[1]);
+            $body
+        })),*]
+    };
+}
+
+const POINTWISE: &[(&str, Function)] = functions! { |x, y|
+    (((x + y)? - 0.5)? * (2 - y)?)? / 3;
+    x / positive(y)?;
+    aten!("sub.Tensor", x, y, 0.25);
+    x.addcmul(x, y, 0.5)?.addcdiv(x, &positive(y)?, 0.25);
+    x.lerp(y, 0.25)?.lerp(x, 0.75);
+    x.pow(2)? + x.pow(3)?;
+    positive(x)?.pow(0.5)? + (positive(y)?.pow(-1)? + positive(x)?.pow(1.7)?)?;
+    positive(x)?.sqrt()? + (positive(x)?.rsqrt()? + positive(y)?.reciprocal()?)?;
+    (x.sign()? + x.floor()?)? - y.ceil()?;
+    x.exp()? + y.expm1()?;
+    positive(x)?.log()? + positive(y)?.log1p()?;
+    x.sin()? + y.cos()?;
+    x.tanh()? + y.erf()?;
+    x.maximum(y)? + x.minimum(&(-y)?)?;
+    (x.clamp(-0.5, 0.75)? + x.clamp_min(0.25)?)? + y.clamp_max(0)?;
+    x.relu()? + y.leaky_relu(0.125)?;
+    x.hardtanh(-0.5, 1.0)? + (y * 12)?.softplus()?;
+    (x * 30)?.sigmoid()? + y.silu()?;
+    (x * 4)?.gelu()? + y.gelu_tanh()?;
+    (x * 30)?.gelu_tanh();
+    x.masked_fill(&x.ge(y)?.logical_or(&x.le(-1)?)?, 3);
+    x.ne(y)?.logical_and(&x.gt(0)?.logical_not()?)?.bitwise_not()?.where_cond(x, y);
+    x.detach()?.log()?.isnan()?.to_dtype(DType::U8)?.eq(1)?.where_cond(x, y);
+    x.detach()?.log()?.relu()?.maximum(&y.detach()?);
+    (((x * 100)?.to_dtype(DType::I32)? * 3)? - 1)?.to_dtype(DType::I8)?.to_dtype(x.dtype());
+    aten!("native_dropout_backward", x.detach()?, y.expand_as(x)?.gt(0)?, 1.25);
+};
+
+const REDUCING: &[(&str, Function)] = functions! { |x, y|
+    x.sum(-1)? * x.mean(..)?;
+    x.sum(0)? * y;
+    x.amax(-1)?.sum(..)? + x.amin(0)?;
+    (x + y)?.softmax(-1);
+    x.layer_norm(&y.shape(), Some(y), Some(&y.sin()?), 1e-5);
+    x.rms_norm(&y.shape(), Some(y), 1e-5);
+    CrossEntropyLoss::default().ignore_index(-1).forward(x, &labels(&x.select(1, 0)?, y.numel())?);
+};
+
+const CLASSES: &[(&str, Function)] = functions! { |x, y|
+    cross_entropy(x, &labels(y, 5)?.clamp_min(0)?);
+    cross_entropy(x, &x.softmax(1)?.detach()?);
+    CrossEntropyLoss::default().ignore_index(-1).label_smoothing(0.1).forward(x, &labels(y, 5)?);
+    CrossEntropyLoss::default().ignore_index(2).reduction(Reduction::Sum).forward(x, &labels(y, 5)?.clamp_min(0)?);
+    CrossEntropyLoss::default().ignore_index(-1).reduction(Reduction::None).forward(x, &labels(y, 5)?);
+};
+
+fn batch_norm(x: &Tensor, y: &Tensor) -> Result<Tensor> {
+    let (bias, mean, variance) = (y.cos()?, y.detach()?.sin()?, positive(&y.detach()?)?);
+    let options =
+        BatchNormOptions::default().affine(Some((y, &bias))).running(Some((&mean, &variance)));
+    let of_channel = |vector: Result<Tensor>| vector?.view(&[y.numel(), 1, 1]);
+    x.batch_norm(true, options)? + of_channel(&mean + &variance)?
+}
+
+const IMAGES: &[(&str, Function)] = functions! { |x, y|
+    batch_norm(x, y);
+    batch_norm(&x.to_format(MemoryFormat::ChannelsLast)?, y)?.relu();
+    x.batch_norm(true, BatchNormOptions::default());
+    crate::no_grad(|| x.batch_norm(false, BatchNormOptions::default().affine(Some((y, y))).running(Some((&y.sin()?, &positive(y)?)))));
+    x.max_pool2d(2);
+    x.to_format(MemoryFormat::ChannelsLast)?.relu()?.max_pool2d([2, 3]);
+};
+
+fn cases(
+    functions: &[(&str, Function)],
+    shapes: &[&[usize]],
+    dtypes: &[DType],
+    device: Device,
+    target: Target,
+) -> Result<Vec<Case>> {
+    let all =
+        dtypes.iter().flat_map(|&dtype| functions.iter().map(move |function| (dtype, function)));
+    all.map(|(dtype, &(name, function))| case(name, shapes, dtype, device, target, function))
+        .collect()
+}
+
+on_each_device! {
+    fn pointwise_operators(device) {
+        let mut all = cases(POINTWISE, &[&[5, 64], &[64]], &[DType::F64, DType::BF16], device, H100)?;
+        all.extend(cases(&POINTWISE[15..20], &[&[3, 7], &[3, 1]], &[DType::F32, DType::F16], device, H100)?);
+        check(&all, &[])
+    }
+
+    fn reductions_of_every_shape(device) {
+        let mut all = cases(REDUCING, &[&[9, 96], &[96]], &[DType::BF16], device, H100)?;
+        // Within a warp, one warp, several, too long to hold, and too many to go down alone.
+        for [rows, length] in [[37, 5], [19, 264], [11, 1100], [3, 20_000], [1100, 6]] {
+            all.extend(cases(REDUCING, &[&[rows, length], &[length]], &[DType::F32], device, SMALL)?);
+        }
+        check(&all, &[])
+    }
+
+    fn losses_over_classes(device) {
+        check(&cases(CLASSES, &[&[33, 5], &[33]], &[DType::F64], device, H100)?, &[])
+    }
+
+    fn batch_norm_and_pooling(device) {
+        let mut all = cases(IMAGES, &[&[3, 8, 4, 6], &[8]], &[DType::F64], device, H100)?;
+        all.extend(cases(&IMAGES[..2], &[&[9, 2, 32, 36], &[2]], &[DType::F32], device, SMALL)?);
+        check(&all, &[])
+    }
+
+    fn a_mean_far_from_zero_leaves_the_variance_its_digits(device) {
+        let x = (Dice::new(2).tensor(&[64, 4, 5, 5], DType::F32, device)? + 3000)?;
+        let exact = x.to_dtype(DType::F64)?.batch_norm(true, BatchNormOptions::default())?;
+        let step = move || Ok(vec![x.batch_norm(true, BatchNormOptions::default())?]);
+        let cases = [Case { expected: vec![exact], ..Case::new("batch norm", device, H100, step)? }];
+        run(&cases)?;
+        cases[0].assert_within(1e-4)
+    }
+
+    fn what_has_no_rule_stays_with_libtorch(device) {
+        const LEFT: &[(&str, Function)] = functions! { |x, y|
+            x.softmax(0)?.tanh();
+            x.complex(y)?.conj()?.imag()? * 2;
+            x.narrow(0, 0, 0)?.exp()?.sum(..)? + y;
+            x.sort(-1, false)?.0 * y;
+            x.floor_divide(&positive(y)?)?.detach();
+        };
+        let all = cases(LEFT, &[&[4, 6], &[6]], &[DType::F32], device, H100)?;
+        run(&all)?;
+        assert!(all.iter().all(|case| !case.calls().is_empty()));
+        assert!(all[0].fused.to_string().contains("1 × _softmax: no kernel is generated for these"));
+        all.iter().try_for_each(|case| case.assert_within(1e-5))
+    }
+}
+
+#[test]
+fn a_label_out_of_range_is_a_fault() -> Result<()> {
+    let (scores, label) =
+        (Tensor::zeros(&[1, 3], Default::default())?, Tensor::from_slice(&[2_i64], &[1])?);
+    let labels = label.clone();
+    let cases =
+        [Case::new("loss", Device::Cpu, H100, move || Ok(vec![cross_entropy(&scores, &labels)?]))?];
+    label.fill_(3)?;
+    assert_eq!(run(&cases).unwrap_err().kind(), ErrorKind::DeviceFault);
+    Ok(())
+}
+
+#[test]
+fn a_step_that_cannot_be_written_down_says_why() -> Result<()> {
+    let x = Tensor::ones(&[2, 3], Default::default())?;
+    let reason = |step: &dyn Fn() -> Result<()>| {
+        Ok::<_, crate::Error>(Fused::new(trace(Device::Cpu, SITE, step)?.1, &H100).err().unwrap())
+    };
+    assert!(reason(&|| x.to_vec::<f32>().map(drop))?.contains("reads a value on the host"));
+    assert!(
+        reason(&|| x.matmul(&x).or_else(|_| x.exp()).map(drop))?.contains("an operation failed")
+    );
+    Ok(())
+}

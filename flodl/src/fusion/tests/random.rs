@@ -1,0 +1,175 @@
+//! Seeded random programs, with views, writes in place, broadcasting and backward passes.
+
+use super::{Case, Dice, H100, SMALL, on_each_device, run};
+use crate::error::Result;
+use crate::fusion::Target;
+use crate::{DType, Device, INFER, Index, Tensor};
+
+/// A new tensor from the latest, `x`, and another, `y`. Most fail for most shapes.
+type Move = fn(x: &Tensor, y: &Tensor, dice: &mut Dice) -> Result<Tensor>;
+
+fn axis(x: &Tensor, dice: &mut Dice) -> isize {
+    dice.below(x.ndim()) as isize
+}
+
+const VIEWS: &[Move] = &[
+    |x, _, dice| x.transpose(axis(x, dice), axis(x, dice)),
+    |x, _, dice| Ok(dice.pick(&x.chunk(2, -1)?).clone()),
+    |x, _, dice| x.narrow(axis(x, dice), 1, 1 + dice.below(4)),
+    |x, _, dice| x.select(axis(x, dice), dice.below(3) as isize),
+    |x, _, dice| x.get(Index::step(dice.below(2) as isize.., 2)),
+    |x, _, dice| x.reshape(&[INFER, *dice.pick(&[2, 4, 6, 8])]),
+    |x, y, _| x.reshape(&y.shape()),
+    |x, y, _| x.expand_as(y),
+    |x, _, dice| x.unsqueeze(axis(x, dice)),
+    |x, _, _| x.unfold(-1, 2, 1),
+    |x, _, _| x.diagonal(0, 0, 1),
+];
+
+const EXACT: &[Move] = &[
+    |x, y, _| x + y,
+    |x, y, _| y - x,
+    |x, y, _| x * y,
+    |x, _, _| x.relu(),
+    |x, _, _| x.copy(),
+    |x, _, _| x.contiguous(),
+    |x, _, _| x.full_like(0.5),
+    |x, y, _| x.gt(y)?.where_cond(x, y),
+    |x, y, _| x.masked_fill(&y.lt(0)?, 2),
+    |x, y, dice| Tensor::cat(&[x, y], axis(x, dice)),
+    |x, y, dice| Tensor::stack(&[y, x], axis(x, dice)),
+    |x, _, dice| x.flip(&[axis(x, dice)]),
+];
+
+const CASTS: &[Move] =
+    &[|x, _, dice| x.to_dtype(*dice.pick(&[DType::BF16, DType::F16, DType::F32, DType::F64]))];
+
+const ROUNDING: &[Move] = &[
+    |x, _, _| x.tanh(),
+    |x, _, _| x.sigmoid(),
+    |x, _, _| x.gelu_tanh(),
+    |x, _, _| 1.5 - x,
+    |x, y, _| x / (y.square()? + 1)?,
+    |x, y, _| x.maximum(y),
+    |x, _, _| x.sum(..),
+    |x, _, dice| x.sum(axis(x, dice)),
+    |x, _, dice| x.mean_keepdim([axis(x, dice), axis(x, dice)]),
+    |x, _, dice| x - x.mean_keepdim(axis(x, dice))?,
+    |x, _, dice| x.softmax(axis(x, dice)),
+    |x, _, _| x.log_softmax(-1),
+    |x, _, _| x.layer_norm(&[x.size(-1)?], None, None, 0.1),
+    |x, y, _| x.matmul(&y.transpose(0, -1)?)?.sin(),
+    |x, _, dice| x.cumsum(axis(x, dice)),
+];
+
+const IN_PLACE: &[Move] = &[
+    |x, y, _| x.add_(y).map(|()| x.clone()),
+    |x, y, _| y.sub_(x).map(|()| y.clone()),
+    |x, y, _| x.copy_(y).map(|()| y.clone()),
+    |x, y, _| y.copy_(x).map(|()| x.clone()),
+    |x, y, _| x.relu_().map(|()| y.clone()),
+    |x, y, _| x.select(0, 1)?.fill_(0.25).map(|()| y.clone()),
+    |x, _, _| x.narrow(-1, 0, 2)?.mul_(x.narrow(-1, 2, 2)).map(|()| x.clone()),
+];
+
+#[derive(Clone)]
+struct Recipe {
+    seed: u64,
+    moves: Vec<Move>,
+    /// The seeds of the moves that worked.
+    played: Vec<u64>,
+    learns: bool,
+}
+
+impl Recipe {
+    fn inputs(&self, dtype: DType, device: Device) -> Result<Vec<Tensor>> {
+        let mut dice = Dice::new(self.seed);
+        let [a, b, c] =
+            *dice.pick(&[[2, 3, 4], [4, 4, 8], [3, 8, 8], [5, 7, 3], [2, 6, 40], [6, 1, 16]]);
+        let shapes: [&[usize]; 7] =
+            [&[], &[c], &[a, 1, c], &[b, 1], &[b, c], &[a, b, c], &[a, b, c]];
+        let input = |shape| dice.tensor(shape, dtype, device);
+        let inputs = shapes.into_iter().map(input);
+        inputs.map(|input| if self.learns { input?.with_grad() } else { input }).collect()
+    }
+
+    fn play(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let mut pool = inputs.to_vec();
+        for &seed in &self.played {
+            let mut dice = Dice::new(seed);
+            let (x, y) = (dice.pick(&pool[pool.len() - 2..]), dice.pick(&pool));
+            let made = dice.pick(&self.moves)(x, y, &mut dice)?;
+            if !(1..5000).contains(&made.numel()) {
+                return Err(super::SITE.error(crate::ErrorKind::Shape, "too large or too small"));
+            }
+            pool.push(made);
+        }
+        let mut results =
+            vec![Dice::new(self.seed).pick(&pool).clone(), pool[pool.len() - 1].clone()];
+        if self.learns {
+            inputs.iter().for_each(Tensor::clear_grad);
+            (results[0].square()?.sum(..)? + results[1].square()?.sum(..)?)?.backward()?;
+            results.extend(inputs.iter().filter_map(Tensor::grad));
+        }
+        Ok([&results, inputs].concat())
+    }
+}
+
+fn case(
+    seed: u64,
+    families: &[&[Move]],
+    dtype: DType,
+    device: Device,
+    target: Target,
+) -> Result<Case> {
+    let mut recipe = Recipe {
+        seed,
+        moves: families.concat(),
+        played: Vec::new(),
+        learns: seed.is_multiple_of(3),
+    };
+    let (mut dice, inputs) = (Dice::new(seed), recipe.inputs(dtype, Device::Cpu)?);
+    for _ in 0..24 {
+        recipe.played.push(dice.below(usize::MAX) as u64);
+        if recipe.play(&inputs).is_err() {
+            recipe.played.pop();
+        }
+    }
+    let inputs = recipe.inputs(dtype, device)?;
+    Case::new(format!("seed {seed}"), device, target, move || recipe.play(&inputs))
+}
+
+/// `FLODL_TEST_SEEDS=100..2000` tries others.
+fn seeds() -> std::ops::Range<u64> {
+    let given = std::env::var("FLODL_TEST_SEEDS").unwrap_or("0..48".to_owned());
+    let (first, end) = given.split_once("..").unwrap();
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
+fn assert_most_is_fused(cases: &[Case]) {
+    let nodes: usize = cases.iter().map(|case| case.fused.program.nodes.len()).sum();
+    let traced: usize = cases.iter().map(|case| case.fused.traced).sum();
+    assert!(3 * nodes < 2 * traced, "{traced} operators became {nodes} nodes");
+}
+
+on_each_device! {
+    fn programs_give_what_they_give_eagerly(device) {
+        let families = [VIEWS, EXACT, ROUNDING, ROUNDING, IN_PLACE];
+        let target = |seed: u64| if seed.is_multiple_of(2) { SMALL } else { H100 };
+        let cases = seeds().map(|seed| case(seed, &families, DType::F64, device, target(seed)));
+        let cases = cases.collect::<Result<Vec<_>>>()?;
+        assert_most_is_fused(&cases);
+        run(&cases)?;
+        cases.iter().try_for_each(|case| case.assert_within(1e-9))
+    }
+
+    fn exact_programs_give_the_same_bits(device) {
+        let families = [VIEWS, EXACT, EXACT, CASTS, CASTS, CASTS, CASTS, ROUNDING, IN_PLACE];
+        let target = Target { is_exact: true, ..H100 };
+        let cases = seeds().map(|seed| case(seed, &families, DType::F32, device, target));
+        let cases = cases.collect::<Result<Vec<_>>>()?;
+        assert_most_is_fused(&cases);
+        run(&cases)?;
+        cases.iter().try_for_each(|case| case.assert_within(0.0))
+    }
+}
