@@ -155,18 +155,6 @@ impl Node {
         self.as_call()
             .is_none_or(|call| CALLS.contains(&call.stem()) || call.stem().starts_with("_foreach_"))
     }
-
-    /// How many bytes it reads and writes.
-    pub fn traffic(&self) -> usize {
-        match &self.work {
-            Work::Call(call) => {
-                let results = call.results.iter().flatten();
-                let operands = call.operands().into_iter().map(|(operand, _)| operand);
-                operands.chain(results).map(|operand| operand.form.bytes()).sum()
-            }
-            Work::Loops(loops) => loops.iter().map(Loop::traffic).sum(),
-        }
-    }
 }
 
 /// One of libtorch's operators.

@@ -1,13 +1,13 @@
 //! Puts nodes on lanes, which are streams, and says when each buffer can be freed.
 //!
-//! The nodes that the step's length hangs on stay on the main lane, and those with time to spare go
-//! beside them. libtorch's allocator hands a freed block to the next work on the stream that allocated
+//! The longest chain of nodes stays on the main lane, and the others go
+//! beside it. libtorch's allocator hands a freed block to the next work on the stream that allocated
 //! it, so a buffer is freed only once that lane has waited for all its other users.
 
 use std::collections::VecDeque;
 
 use super::dependencies::dependencies;
-use super::program::{BufferId, Call, Node, Program};
+use super::program::{BufferId, Node, Program};
 
 pub(super) const LANES: usize = 3;
 pub(super) const MAIN: usize = 0;
@@ -124,61 +124,40 @@ pub(super) fn peak_bytes(program: &Program) -> usize {
     held.max().unwrap_or(0) as usize
 }
 
+/// Lengths are counted in nodes, not in time. All lanes share one GPU, so a large node with no successors is
+/// no more urgent for being large, while each link of a long chain costs a launch that nothing else hides.
 fn lanes(program: &Program, before: &[Vec<usize>]) -> Vec<usize> {
-    let times: Vec<_> = program.nodes.iter().map(nanoseconds).collect();
     // The longest chain up to each node's end, and the longest after that.
-    let (mut heads, mut tails) = (Vec::<usize>::new(), vec![0; times.len()]);
-    for (time, before) in times.iter().zip(before) {
-        heads.push(time + before.iter().map(|&earlier| heads[earlier]).max().unwrap_or(0));
+    let (mut heads, mut tails) = (Vec::<usize>::new(), vec![0; before.len()]);
+    for before in before {
+        heads.push(1 + before.iter().map(|&earlier| heads[earlier]).max().unwrap_or(0));
     }
     for (at, before) in before.iter().enumerate().rev() {
-        before
-            .iter()
-            .for_each(|&earlier| tails[earlier] = tails[earlier].max(times[at] + tails[at]));
+        before.iter().for_each(|&earlier| tails[earlier] = tails[earlier].max(1 + tails[at]));
     }
     let whole = heads.iter().copied().max().unwrap_or(0);
+    let mut may_go_aside: Vec<_> = program.nodes.iter().map(Node::is_movable).collect();
+    let mut link = heads.iter().rposition(|&head| head == whole);
+    while let Some(at) = link {
+        may_go_aside[at] = false;
+        link = before[at].iter().copied().max_by_key(|&earlier| heads[earlier]);
+    }
 
     let (mut lanes, mut ends, mut free) = (Vec::<usize>::new(), Vec::<usize>::new(), [0; LANES]);
-    for (at, node) in program.nodes.iter().enumerate() {
-        let last = before[at].iter().copied().max_by_key(|&earlier| ends[earlier]);
+    for (at, before) in before.iter().enumerate() {
+        let last = before.iter().copied().max_by_key(|&earlier| ends[earlier]);
         let start = |lane: usize| free[lane].max(last.map_or(0, |last| ends[last]));
-        let has_time = whole - heads[at] - tails[at] >= times[at] && node.is_movable();
-        let choices = if has_time { MAIN + 1..LANES } else { MAIN..MAIN + 1 };
-        let lane =
-            choices.min_by_key(|&lane| (start(lane), last.is_none_or(|last| lanes[last] != lane)));
-        let lane = lane.unwrap_or(MAIN);
-        ends.push(start(lane) + times[at]);
+        let sides = (MAIN + 1..LANES).filter(|_| may_go_aside[at]);
+        let side =
+            sides.min_by_key(|&lane| (start(lane), last.is_none_or(|last| lanes[last] != lane)));
+        // Behind a queue of other work, it would hold the main lane up for longer than it takes there.
+        let spare = whole - heads[at] - tails[at];
+        let lane = side.filter(|&side| start(side) <= start(MAIN) + spare).unwrap_or(MAIN);
+        ends.push(start(lane) + 1);
         free[lane] = ends[at];
         lanes.push(lane);
     }
     lanes
-}
-
-/// A guess at how long a node takes on a large GPU. Only its ratio to the others matters.
-fn nanoseconds(node: &Node) -> usize {
-    const LAUNCH: usize = 2000;
-    const BYTES_EACH: usize = 2500;
-    LAUNCH
-        + node.traffic() / BYTES_EACH
-        + node.as_call().map_or(0, |call| LAUNCH + arithmetic(call))
-}
-
-/// The nanoseconds for the products of a matrix product or a convolution.
-fn arithmetic(call: &Call) -> usize {
-    let operands: Vec<_> = call.operands().into_iter().map(|(operand, _)| operand).collect();
-    let result = call.results.iter().flatten().next();
-    let (products, weight) = match (call.stem(), &operands[..], result) {
-        ("mm" | "addmm" | "bmm" | "baddbmm", &[.., left, right], Some(_)) => {
-            (left.numel() * right.sizes().last().unwrap_or(&1), right)
-        }
-        ("convolution", &[_, weight, ..], Some(output))
-        | ("convolution_backward", &[output, _, weight], _) => {
-            (output.numel() * weight.sizes().iter().skip(1).product::<usize>(), weight)
-        }
-        _ => return 0,
-    };
-    let is_half = weight.form.plain_dtype().is_some_and(|dtype| dtype.size() == 2);
-    products / if is_half { 250_000 } else { 20_000 }
 }
 
 /// A mark comes once the main lane has nothing left from before it. Those that get no step come last.

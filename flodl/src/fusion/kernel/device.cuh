@@ -27,6 +27,26 @@ __device__ __forceinline__ float float_of_half_bits(unsigned short bits) {
   return value;
 }
 
+// Results too small to be normal are zero, which saves `__expf`'s two instructions for them.
+__device__ __forceinline__ float quick_exp(float value) {
+  value *= 1.44269504f;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ __forceinline__ float quick_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+#if __CUDA_ARCH__ >= 800
+// One instruction for what the template of this name does.
+__device__ __forceinline__ float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
 // Every access to a tensor goes through these two.
 template <typename T>
 __device__ __forceinline__ T load(const T* address) {

@@ -5,7 +5,7 @@
 //! what this thread needs for its columns
 //! for each of its rows:
 //!     load its share of the row
-//!     sweep that once for each depth of reduction across, and once more to store
+//!     sweep that once for each depth of reduction across; the last sweep stores
 //! add up the block's totals down the rows, and store what follows from them
 //! ```
 //!
@@ -196,19 +196,27 @@ impl Writer<'_> {
             let is_single = count == 1;
             self.hold(|id, scope| scope.by_row || (is_single && swept[id]), guard);
         }
-        for sweeps in 1..=self.plan.table.scopes.iter().map(|scope| scope.sweeps).max().unwrap_or(0)
-        {
-            let due =
-                across.iter().copied().filter(|&id| self.plan.table.scopes[id].sweeps == sweeps);
-            let due: Vec<_> = due.collect();
+        // The last sweep also takes the reductions that no element has to wait for.
+        let scopes = &self.plan.table.scopes;
+        let stored = self.stores(Each::Cell).into_iter().map(|at| self.body.stores[at].value);
+        let added = self.reductions(Way::Down).into_iter().map(|id| self.reduction(id).1);
+        let awaited = stored.chain(added).map(|id| scopes[id].sweeps + 1);
+        let last = scopes.iter().map(|scope| scope.sweeps).chain(awaited).max().unwrap_or(0);
+        for sweeps in 1..=last {
+            let mut due = across.clone();
+            due.retain(|&id| scopes[id].sweeps == sweeps);
             for &id in &due {
                 let (fold, dtype) = (self.reduction(id).0.fold, self.body.values[id].dtype);
                 emit!(self, "Total<{fold:?}, {dtype}, {lanes}> t{id};");
             }
-            self.sweep(&due, &[], guard);
+            let mut stores = Vec::new();
+            if sweeps == last {
+                due.extend(self.reductions(Way::Down));
+                stores = self.stores(Each::Cell);
+            }
+            self.sweep(&due, &stores, guard);
             self.scalars(|scope| scope.sweeps == sweeps);
         }
-        self.sweep(&self.reductions(Way::Down), &self.stores(Each::Cell), guard);
         self.finish_row();
         self.line("}");
         self.held = held_before;
@@ -382,7 +390,9 @@ impl Writer<'_> {
                 let along = self.stride_along_row(index).filter(|&stride| stride != 0);
                 let element =
                     along.map_or(String::new(), |stride| format!(" + Index(e) * {stride}"));
-                format!("i64(Index({}){}{element})", index.offset, offsets(index))
+                // Told that it fits 32 bits, the compiler compares it in one instruction.
+                let narrow = if self.needs_long_indices() { "i64" } else { "i32" };
+                format!("{narrow}(Index({}){}{element})", index.offset, offsets(index))
             }
             Expr::Convert(to, input) => format!("rounded<{to}>(v{input})"),
             Expr::Reduce(Reduction { way: Way::Across, .. }, _) => format!("t{id}.add_up()"),

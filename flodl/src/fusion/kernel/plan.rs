@@ -117,7 +117,7 @@ impl Plan {
         self.holds_row = fewest <= MOST_LANES_HOLDING;
         self.set_lanes(match runs {
             ..=WARP => runs.next_power_of_two(),
-            _ if !self.holds_row => 2 * MOST_LANES_HOLDING,
+            _ if !self.holds_row => lanes_for(runs.div_ceil(2 * MOST_LANES_HOLDING)),
             _ if rows < enough_blocks => lanes_for(1).min(THREADS).max(fewest),
             _ => fewest,
         });

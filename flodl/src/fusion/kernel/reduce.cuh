@@ -31,18 +31,28 @@ struct Total {
 
   __device__ void add(T value) { own = Fold::fold(own, value); }
 
+  template <int Count>
+  __device__ void add_lanes() {
+#pragma unroll
+    for (int bits = Count / 2; bits > 0; bits /= 2) add(exchange(own, bits));
+  }
+
   // Each thread of the row gets the result.
   __device__ T add_up() {
-#pragma unroll
-    for (int bits = (Lanes < 32 ? Lanes : 32) / 2; bits > 0; bits /= 2) add(exchange(own, bits));
+    add_lanes<(Lanes < 32 ? Lanes : 32)>();
     if constexpr (Lanes > 32) {
       T* const warps = shared_memory<T>() + threadIdx.x / Lanes * (Lanes / 32);
       barrier();
       if (threadIdx.x % 32 == 0) warps[threadIdx.x % Lanes / 32] = own;
       barrier();
-      own = warps[0];
+      if constexpr (Lanes > 4 * 32) {
+        own = threadIdx.x % 32 < Lanes / 32 ? warps[threadIdx.x % 32] : T(Fold::start());
+        add_lanes<32>();
+      } else {
+        own = warps[0];
 #pragma unroll
-      for (int warp = 1; warp < Lanes / 32; ++warp) add(warps[warp]);
+        for (int warp = 1; warp < Lanes / 32; ++warp) add(warps[warp]);
+      }
     }
     return own;
   }

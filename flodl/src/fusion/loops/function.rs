@@ -49,8 +49,8 @@ functions! {
     Tanh = "tanh$f($0)", 20;
     Erf = "erf$f($0)", 20;
     /// This and the next are good to about 1e-6, which is plenty for a result of 16 bits.
-    QuickExp = "__expf($0)", 3;
-    QuickDiv = "__fdividef($0, $1)", 3;
+    QuickExp = "quick_exp($0)", 2;
+    QuickReciprocal = "quick_reciprocal($0)", 1;
     Less = "$0 < $1", 1;
     LessOrEqual = "$0 <= $1", 1;
     Equal = "$0 == $1", 1;

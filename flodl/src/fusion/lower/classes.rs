@@ -69,7 +69,7 @@ impl<'a> Labels<'a> {
     fn new(call: &'a Signature<'_>, at: usize) -> Option<Self> {
         let &[_, classes] = call.tensor(at)?.sizes() else { return None };
         let (reduction, ignored) = (call.integer(at + 3)?, call.integer(at + 4)?);
-        let labels = call.tensor(at + 1).filter(|_| call.is_unset(at + 2))?;
+        let labels = call.tensor(at + 1).filter(|_| call.is_unset(at + 2) && classes < 1 << 31)?;
         Some(Self { labels, classes, reduction, ignored })
     }
 
@@ -83,7 +83,7 @@ impl<'a> Labels<'a> {
     fn is_here<'b>(&self, builder: &'b Builder) -> Option<Val<'b>> {
         let (label, counts) = self.load(builder)?;
         let label = label.checked(!counts | (label.ge(0.0) & label.lt(self.classes as f64)));
-        Some(builder.index(0, &[0, 1]).eq(label.if_else(counts, -1.0)))
+        Some(builder.index(0, &[0, 1]).eq(label.if_else(counts, -1.0).to(DType::I32)))
     }
 }
 

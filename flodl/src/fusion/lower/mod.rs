@@ -18,7 +18,7 @@ use std::collections::HashMap;
 use super::Target;
 use super::kernel::Plan;
 use super::loops::Loop;
-use super::program::{Arg, Call, Program, Work};
+use super::program::{Call, Operand, Program, Work};
 use crate::raw::Use;
 use signature::Signature;
 
@@ -114,7 +114,10 @@ fn may_be_empty(stem: &str) -> bool {
 
 /// Whether IEEE 754 leaves its result no freedom.
 fn is_exact(signature: &Signature<'_>) -> bool {
-    let has_two_tensors = matches!(signature.args[..], [Arg::Tensor(..), Arg::Tensor(..), ..]);
+    // A number, or a tensor with no axes and another dtype, may or may not be rounded first.
+    let dtype = signature.result(0).and_then(Operand::dtype);
+    let is_plain = |tensor: &Operand| !tensor.sizes().is_empty() || tensor.dtype() == dtype;
+    let has_two_tensors = (0..2).all(|at| signature.tensor(at).is_some_and(is_plain));
     match signature.name {
         "add" | "sub" => has_two_tensors && signature.real(2).is_none_or(|alpha| alpha == 1.0),
         "mul" => has_two_tensors,

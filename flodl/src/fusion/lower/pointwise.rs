@@ -67,18 +67,18 @@ impl<'a> Point<'a> {
     }
 
     pub fn sigmoid(&self, x: Val<'a>) -> Val<'a> {
-        divide(x.like(1.0), exp(-x, self.dtype) + 1.0, self.dtype)
+        let inverse = exp(-x, self.dtype) + 1.0;
+        if self.dtype.size() == 2 {
+            inverse.apply(Function::QuickReciprocal)
+        } else {
+            1.0 / inverse
+        }
     }
 }
 
 /// As precise as a result of `dtype` needs.
 pub(super) fn exp(x: Val<'_>, dtype: DType) -> Val<'_> {
     x.apply(if dtype.size() == 2 { Function::QuickExp } else { Function::Exp })
-}
-
-/// Likewise. The divisor must be below 2¹²⁶, or so large that zero will do.
-fn divide<'a>(x: Val<'a>, by: Val<'a>, dtype: DType) -> Val<'a> {
-    x.with(if dtype.size() == 2 { Function::QuickDiv } else { Function::Div }, by)
 }
 
 /// GELU's approximation is `x · sigmoid(x · (LINEAR + CUBIC · x²))`, which is the usual formula with

@@ -88,8 +88,8 @@ fn changes(
         program.buffers[stored.buffer].is_temporary() && tried.iter().all(Option::is_some);
     let mut changes: Vec<_> = tried.into_iter().flatten().collect();
     // With no reader left the store goes too, so each may load as much as it did.
-    let is_even = |change: &Change| change.spent <= change.saved + change.saved / SMALL_SHARE;
-    if !(is_complete && changes.iter().all(is_even)) {
+    let small = source.bytes(stored) / SMALL_SHARE;
+    if !(is_complete && changes.iter().all(|change| change.spent <= change.saved + small)) {
         changes.retain(|change| change.spent <= change.saved / SMALL_SHARE);
     }
     changes

@@ -42,8 +42,8 @@ inline float float_of_half_bits(unsigned short bits) { return bits_as<_Float16>(
 
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 inline double rsqrt(double value) { return 1 / sqrt(value); }
-inline float __fdividef(float value, float divisor) { return value / divisor; }
-#define __expf expf
+inline float quick_exp(float value) { return expf(value); }
+inline float quick_reciprocal(float value) { return 1 / value; }
 
 template <typename T>
 T load(const T* address) {

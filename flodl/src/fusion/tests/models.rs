@@ -256,7 +256,8 @@ fn batch_norm_and_its_activation_go_over_the_images_eight_times() -> Result<()> 
     let nodes = case.fused.program.nodes.iter().filter(|node| node.as_call().is_none());
     let traffic: usize = nodes
         .filter(|node| node.operators.iter().any(|name| name.contains("batch_norm")))
-        .map(|node| node.traffic())
+        .flat_map(|node| node.loops())
+        .map(|body| body.traffic())
         .sum();
     let passes = traffic as f64 / (2 * batch * channels * side * side * size_of::<f32>()) as f64;
     assert!(passes < 8.5, "{passes}\n{}", case.fused);
