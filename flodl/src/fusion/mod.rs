@@ -57,6 +57,7 @@ impl Fused {
         passes::drop_dead(&mut program);
         passes::drop_repeated(&mut program);
         let refusals = lower::lower(&mut program, target);
+        passes::narrow_indices(&mut program);
         for updates in [Updates::Leave, Updates::Join] {
             passes::drop_dead(&mut program);
             passes::fuse(&mut program, target, updates);
@@ -64,6 +65,7 @@ impl Fused {
             passes::recompute(&mut program, target);
         }
         passes::drop_dead(&mut program);
+        passes::overwrite_inputs(&mut program, target);
         passes::share_columns(&mut program, target);
         passes::hoist_and_bundle(&mut program, target);
 

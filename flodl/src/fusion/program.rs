@@ -111,6 +111,32 @@ impl Node {
         }
     }
 
+    /// Has it use `names[buffer]` for each buffer that it does not allocate itself.
+    pub fn rename(&mut self, names: &[BufferId]) {
+        fn rename(args: &mut [Arg], names: &[BufferId]) {
+            for arg in args {
+                match arg {
+                    Arg::Tensor(operand, _) => operand.buffer = names[operand.buffer],
+                    Arg::List(items) => rename(items, names),
+                    _ => {}
+                }
+            }
+        }
+        match &mut self.work {
+            Work::Call(Call { args, results, .. }) => {
+                rename(args, names);
+                results
+                    .iter_mut()
+                    .flatten()
+                    .for_each(|result| result.buffer = names[result.buffer]);
+            }
+            Work::Loops(loops) => {
+                let accesses = loops.iter_mut().flat_map(Loop::accesses_mut);
+                accesses.for_each(|access| access.buffer = names[access.buffer]);
+            }
+        }
+    }
+
     pub fn as_call(&self) -> Option<&Call> {
         if let Work::Call(call) = &self.work { Some(call) } else { None }
     }

@@ -152,9 +152,7 @@ impl Writer<'_> {
 
     fn needs_long_indices(&self) -> bool {
         let (sizes, parts) = (&self.body.sizes, self.body.parts.unwrap_or(1));
-        let reach = |at: &Affine| -> usize {
-            at.strides.iter().zip(sizes).map(|(by, size)| by * size).sum()
-        };
+        let reach = |at: &Affine| at.reach(sizes);
         let indices = self.body.values.iter().filter_map(|value| match &value.expr {
             Expr::Index(index) => Some(index.offset + reach(index)),
             _ => None,

@@ -117,6 +117,11 @@ impl Affine {
         mask_of((0..self.strides.len()).filter(|&axis| self.strides[axis] != 0))
     }
 
+    /// How far beyond its offset it gets.
+    pub fn reach(&self, sizes: &[usize]) -> usize {
+        self.strides.iter().zip(sizes).map(|(stride, size)| stride * (size - 1)).sum()
+    }
+
     /// Row-major along `axes`, of which the last changes fastest.
     pub fn dense(sizes: &[usize], axes: impl DoubleEndedIterator<Item = usize>) -> Self {
         let (mut strides, mut stride) = (vec![0; sizes.len()], 1);
@@ -176,6 +181,14 @@ impl Loop {
 
     pub fn accesses(&self) -> impl Iterator<Item = &Access> + Clone {
         self.loads().chain(self.stores.iter().map(|store| &store.access))
+    }
+
+    pub fn accesses_mut(&mut self) -> impl Iterator<Item = &mut Access> {
+        let loads = self.values.iter_mut().filter_map(|value| match &mut value.expr {
+            Expr::Load(access) => Some(access),
+            _ => None,
+        });
+        loads.chain(self.stores.iter_mut().map(|store| &mut store.access))
     }
 
     pub fn bytes(&self, access: &Access) -> usize {

@@ -1,11 +1,14 @@
-//! Max pooling of images, where the windows tile them.
+//! Max pooling of images. A loop has no conditions on its loads, so each part of the border, where
+//! windows are cut short, has a loop of its own.
+
+use std::ops::Range;
 
 use super::{Rule, Signature};
 use crate::fusion::loops::{Builder, Loop};
-use crate::fusion::program::Program;
+use crate::fusion::program::{Operand, Program};
 
 /// Each element of a window is a load of its own.
-const LARGEST_WINDOW: usize = 9;
+const LONGEST_SIDE: i64 = 3;
 
 pub(super) fn rule(name: &str) -> Option<Rule> {
     Some(match name {
@@ -15,39 +18,142 @@ pub(super) fn rule(name: &str) -> Option<Rule> {
     })
 }
 
-/// The height and width of the windows. The images are the argument `at`, and the settings follow.
-fn window(call: &Signature<'_>, at: usize) -> Option<[usize; 2]> {
-    let pair = |at| call.integers(at).and_then(|list| Some([*list.first()?, *list.last()?]));
-    let (window, &[_, _, height, width]) = (pair(at + 1)?, call.tensor(at)?.sizes()) else {
-        return None;
-    };
-    let is_plain = pair(at + 2).unwrap_or(window) == window
-        && (pair(at + 3)?, pair(at + 4)?) == ([0, 0], [1, 1]);
-    let [high, wide] = window.map(|size| size as usize);
-    let tiles = height.is_multiple_of(high) && width.is_multiple_of(wide);
-    (is_plain && tiles && high * wide <= LARGEST_WINDOW).then_some([high, wide])
+/// The windows along one axis.
+struct Windows {
+    count: usize,
+    length: usize,
+    stride: usize,
+    padding: usize,
+    /// That of the images.
+    size: usize,
+}
+
+impl Windows {
+    /// Down and across. The images are the argument `at`, and the settings follow.
+    fn of(call: &Signature<'_>, at: usize, pooled: &Operand) -> Option<[Self; 2]> {
+        let pair = |at| call.integers(at).and_then(|list| Some([*list.first()?, *list.last()?]));
+        let (sizes, lengths, paddings) = (call.tensor(at)?.sizes(), pair(at + 1)?, pair(at + 3)?);
+        let strides = pair(at + 2).unwrap_or(lengths);
+        let is_small = lengths.iter().chain(&strides).all(|&side| side <= LONGEST_SIDE);
+        (is_small && sizes.len() == 4 && pair(at + 4)? == [1, 1]).then(|| {
+            [0, 1].map(|axis| Self {
+                count: pooled.sizes()[2 + axis],
+                length: lengths[axis] as usize,
+                stride: strides[axis] as usize,
+                padding: paddings[axis] as usize,
+                size: sizes[2 + axis],
+            })
+        })
+    }
+
+    fn elements(&self, window: usize) -> Range<usize> {
+        let start = window * self.stride;
+        start.saturating_sub(self.padding)..(start + self.length - self.padding).min(self.size)
+    }
+
+    fn over(&self, element: usize) -> Range<usize> {
+        let end = element + self.padding + 1;
+        end.saturating_sub(self.length).div_ceil(self.stride)
+            ..end.div_ceil(self.stride).min(self.count)
+    }
+
+    /// The elements from the start of one stride to the next.
+    fn block(&self, block: usize) -> Range<usize> {
+        block * self.stride..((block + 1) * self.stride).min(self.size)
+    }
+
+    fn tile(&self) -> bool {
+        (self.stride, self.padding, self.size) == (self.length, 0, self.count * self.length)
+    }
+
+    /// Runs of windows that have their elements in the same places.
+    fn runs_of_windows(&self) -> Vec<Range<usize>> {
+        runs(self.count, |window| relative(self.elements(window), window * self.stride))
+    }
+
+    /// Runs of blocks that lie under windows in the same way.
+    fn runs_of_blocks(&self) -> Vec<Range<usize>> {
+        let windows = |block| self.block(block).map(move |at| relative(self.over(at), block));
+        runs(self.size.div_ceil(self.stride), |block| Vec::from_iter(windows(block)))
+    }
+}
+
+fn relative(range: Range<usize>, origin: usize) -> Vec<usize> {
+    range.map(|at| at.wrapping_sub(origin)).collect()
+}
+
+fn runs<T: PartialEq>(count: usize, kind: impl Fn(usize) -> T) -> Vec<Range<usize>> {
+    let all: Vec<_> = (0..count).collect();
+    all.chunk_by(|&a, &b| kind(a) == kind(b)).map(|run| run[0]..run[0] + run.len()).collect()
+}
+
+fn grid<T: Clone>(
+    ys: impl IntoIterator<Item = T>,
+    xs: impl IntoIterator<Item = T> + Clone,
+) -> Vec<[T; 2]> {
+    ys.into_iter().flat_map(|y| xs.clone().into_iter().map(move |x| [y.clone(), x])).collect()
+}
+
+/// `counts` rows and columns of images, from `start` on and `steps` apart.
+fn patch(images: &Operand, start: [usize; 2], counts: [usize; 2], steps: [usize; 2]) -> Operand {
+    images.sliced(2, start[0], counts[0], steps[0]).sliced(3, start[1], counts[1], steps[1])
 }
 
 fn forward(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
-    let (images, [high, wide], result) = (call.tensor(0)?, window(call, 0)?, call.result(0)?);
-    let (builder, width) = (Builder::new(result.sizes()), images.sizes()[3]);
-    let mut best = None;
-    for (y, x) in (0..high).flat_map(|y| (0..wide).map(move |x| (y, x))) {
-        let corners =
-            images.sliced(2, y, result.sizes()[2], high).sliced(3, x, result.sizes()[3], wide);
-        let (value, place) =
-            (builder.load(&corners)?, builder.index(y * width + x, &[0, 0, high * width, wide]));
-        let (most, at) = *best.get_or_insert((value, place));
-        let wins = value.gt(most) | !value.eq(value);
-        best = Some((value.if_else(wins, most), place.if_else(wins, at)));
-    }
-    builder.store(result, best?.0)?;
-    builder.store(call.result(1)?, best?.1)?;
-    Some(vec![builder.finish()])
+    let (images, result, places) = (call.tensor(0)?, call.result(0)?, call.result(1)?);
+    let [down, across] = Windows::of(call, 0, result)?;
+    let (steps, width) = ([down.stride, across.stride], across.size);
+    let part = |[ys, xs]: [Range<usize>; 2]| {
+        let counts = [ys.len(), xs.len()];
+        let [result, places] =
+            [result, places].map(|whole| patch(whole, [ys.start, xs.start], counts, [1, 1]));
+        let (builder, mut best) = (Builder::new(result.sizes()), None);
+        for [y, x] in grid(down.elements(ys.start), across.elements(xs.start)) {
+            let value = builder.load(&patch(images, [y, x], counts, steps))?;
+            let place = builder.index(y * width + x, &[0, 0, steps[0] * width, steps[1]]);
+            let (most, at) = *best.get_or_insert((value, place));
+            let wins = value.gt(most) | !value.eq(value);
+            best = Some((value.if_else(wins, most), place.if_else(wins, at)));
+        }
+        builder.store(&result, best?.0)?;
+        builder.store(&places, best?.1)?;
+        Some(builder.finish())
+    };
+    grid(down.runs_of_windows(), across.runs_of_windows()).into_iter().map(part).collect()
 }
 
 fn backward(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
-    let ([high, wide], mut result) = (window(call, 1)?, call.result(0)?.clone());
+    let (grad, places, result) = (call.tensor(0)?, call.tensor(7)?, call.result(0)?);
+    let [down, across] = Windows::of(call, 1, grad)?;
+    let (steps, width) = ([down.stride, across.stride], across.size);
+    if down.tile() && across.tile() {
+        return Some(vec![backward_of_tiles(grad, places, result, steps)?]);
+    }
+    let part = |[ys, xs]: [Range<usize>; 2]| {
+        let counts = [ys.len(), xs.len()];
+        let builder = Builder::new(&[&result.sizes()[..2], &counts].concat());
+        for [y, x] in grid(down.block(ys.start), across.block(xs.start)) {
+            let place = builder.index(y * width + x, &[0, 0, steps[0] * width, steps[1]]);
+            let mut total = builder.constant(0.into(), result.dtype()?)?;
+            for window in grid(down.over(y), across.over(x)) {
+                let of_window = |whole| builder.load(&patch(whole, window, counts, [1, 1]));
+                total = total + of_window(grad)?.if_else(of_window(places)?.eq(place), 0.0);
+            }
+            builder.store(&patch(result, [y, x], counts, steps), total)?;
+        }
+        Some(builder.finish())
+    };
+    grid(down.runs_of_blocks(), across.runs_of_blocks()).into_iter().map(part).collect()
+}
+
+/// With one point for each element of the images, this loop can join those that use the result.
+fn backward_of_tiles(
+    grad: &Operand,
+    places: &Operand,
+    result: &Operand,
+    [high, wide]: [usize; 2],
+) -> Option<Loop> {
+    let mut result = result.clone();
     let layout = &mut result.form.layout;
     let (&[batch, channels, height, width], &[n, c, y, x]) =
         (&layout.sizes[..], &layout.strides[..])
@@ -57,8 +163,8 @@ fn backward(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
     layout.sizes = vec![batch, channels, height / high, high, width / wide, wide];
     layout.strides = vec![n, c, y * high, y, x * wide, x];
     let builder = Builder::new(result.sizes());
-    let of_window = |at| Some(builder.read(builder.access(call.tensor(at)?, [0, 1, 2, 4])?));
+    let of_window = |whole| Some(builder.read(builder.access(whole, [0, 1, 2, 4])?));
     let place = builder.index(0, &[0, 0, high * width, width, wide, 1]);
-    builder.store(&result, of_window(0)?.if_else(of_window(7)?.eq(place), 0.0))?;
-    Some(vec![builder.finish()])
+    builder.store(&result, of_window(grad)?.if_else(of_window(places)?.eq(place), 0.0))?;
+    Some(builder.finish())
 }

@@ -3,6 +3,8 @@
 mod bundle;
 mod dead;
 mod fuse;
+mod narrow;
+mod overwrite;
 mod recompute;
 mod repeated;
 mod share;
@@ -10,6 +12,8 @@ mod share;
 pub(super) use bundle::hoist_and_bundle;
 pub(super) use dead::drop_dead;
 pub(super) use fuse::{Updates, fuse};
+pub(super) use narrow::narrow_indices;
+pub(super) use overwrite::overwrite_inputs;
 pub(super) use recompute::recompute;
 pub(super) use repeated::drop_repeated;
 pub(super) use share::share_columns;

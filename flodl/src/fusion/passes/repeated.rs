@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::LITTLE_MEMORY;
-use crate::fusion::program::{Arg, BufferId, Call, Operand, Program, Work};
+use crate::fusion::program::{Arg, BufferId, Call, Operand, Program};
 use crate::raw::Form;
 
 /// A large result is kept for at most this many nodes after its last use. Work that is repeated from
@@ -30,8 +30,8 @@ pub fn drop_repeated(program: &mut Program) {
     let mut earlier: HashMap<Vec<Token>, Vec<BufferId>> = HashMap::new();
 
     for (at, mut node) in std::mem::take(&mut program.nodes).into_iter().enumerate() {
-        let Work::Call(call) = &mut node.work else { unreachable!("there are no loops yet") };
-        call.rename(&names);
+        node.rename(&names);
+        let call = node.as_call().expect("there are no loops yet");
         call.changed().for_each(|buffer| writes[buffer] += 1);
         if call.is_pure() && call.makes.iter().all(|&buffer| all_writes[buffer] == 0) {
             let key = call.key(&writes);
@@ -88,19 +88,5 @@ impl Call {
         let mut tokens = vec![Token::Other(format!("{} {}", self.op.name(), self.grad_enabled))];
         collect(&self.args, writes, &mut tokens);
         tokens
-    }
-
-    fn rename(&mut self, names: &[BufferId]) {
-        fn rename(args: &mut [Arg], names: &[BufferId]) {
-            for arg in args {
-                match arg {
-                    Arg::Tensor(operand, _) => operand.buffer = names[operand.buffer],
-                    Arg::List(items) => rename(items, names),
-                    _ => {}
-                }
-            }
-        }
-        rename(&mut self.args, names);
-        self.results.iter_mut().flatten().for_each(|result| result.buffer = names[result.buffer]);
     }
 }

@@ -226,15 +226,9 @@ fn a_transformer_keeps_only_its_products_and_attention() -> Result<()> {
         case.fused
     );
     let largest = case.fused.program.users().into_iter().zip(&case.fused.program.buffers);
-    // The scores and their gradient, and nothing between them.
-    assert_eq!(
-        largest
-            .filter(|(users, buffer)| !users.is_empty()
-                && buffer.bytes >= scores
-                && buffer.is_temporary())
-            .count(),
-        2
-    );
+    // The scores, which their gradient overwrites, and nothing else of that size.
+    let large = largest.filter(|(users, buffer)| !users.is_empty() && buffer.bytes >= scores);
+    assert_eq!(large.count(), 1);
     assert_eq!(kernels_with(&case, "native_layer_norm").len(), 5, "{}", case.fused);
     // Each is one pass over the rows and a small kernel for the columns, but the first has only the latter.
     assert_eq!(kernels_with(&case, "native_layer_norm_backward").len(), 9, "{}", case.fused);

@@ -5,7 +5,7 @@ use crate::error::Result;
 use crate::fusion::{Fused, Target, trace};
 use crate::nn::{CrossEntropyLoss, Reduction, cross_entropy};
 use crate::raw::aten;
-use crate::{BatchNormOptions, DType, Device, ErrorKind, MemoryFormat, Tensor};
+use crate::{BatchNormOptions, DType, Device, ErrorKind, MemoryFormat, PoolOptions, Tensor};
 
 type Function = fn(&[Tensor]) -> Result<Tensor>;
 
@@ -141,6 +141,13 @@ const IMAGES: &[(&str, Function)] = functions! { |x, y|
     x.to_format(MemoryFormat::ChannelsLast)?.relu()?.max_pool2d([2, 3]);
 };
 
+const OVERLAPPING: &[(&str, Function)] = functions! { |x, y|
+    x.to_format(MemoryFormat::ChannelsLast)?.relu()?.max_pool2d(PoolOptions::new(3).stride(2).padding(1));
+    x.max_pool2d(PoolOptions::new([3, 2]).stride(1).padding(1));
+    x.max_pool2d(PoolOptions::new(2).stride([3, 2]).ceil_mode(true));
+    x.max_pool2d(2);
+};
+
 fn cases(
     functions: &[(&str, Function)],
     shapes: &[&[usize]],
@@ -176,6 +183,7 @@ on_each_device! {
 
     fn batch_norm_and_pooling(device) {
         let mut all = cases(IMAGES, &[&[3, 8, 4, 6], &[8]], &[DType::F64], device, H100)?;
+        all.extend(cases(OVERLAPPING, &[&[2, 4, 8, 7], &[]], &[DType::F64], device, H100)?);
         all.extend(cases(&IMAGES[..2], &[&[9, 2, 32, 36], &[2]], &[DType::F32], device, SMALL)?);
         check(&all, &[])
     }
@@ -187,6 +195,17 @@ on_each_device! {
         let cases = [Case { expected: vec![exact], ..Case::new("batch norm", device, H100, step)? }];
         run(&cases)?;
         cases[0].assert_within(1e-4)
+    }
+
+    fn memory_is_saved_on_indices_and_on_inputs_that_are_spent(device) {
+        let pooling = case("pooling", &[&[1, 2, 192, 192]], DType::F32, device, H100, |x| x[0].max_pool2d(2)?.flip(&[3]))?;
+        let chain = case("chain", &[&[600, 512]], DType::F32, device, H100, |x| {
+            x[0].detach()?.flip(&[0])?.log_softmax(1)?.flip(&[1])?.select(0, 0)?.copy()
+        })?;
+        let dtypes = |case: &Case| Vec::from_iter(case.fused.launches.values().flat_map(|launch| &launch.pointers).map(|at| at.dtype));
+        assert!(dtypes(&pooling).contains(&DType::I32) && !dtypes(&pooling).contains(&DType::I64));
+        assert_eq!(chain.fused.launches[&1].pointers.len(), 1, "{}", chain.fused);
+        check(&[pooling, chain], &["flip"])
     }
 
     fn what_has_no_rule_stays_with_libtorch(device) {
