@@ -92,6 +92,8 @@ Operator::Operator(const c10::OperatorHandle& handle) : flodl_op{}, handle(handl
       writes |= bit;
       statistics |= bit;
     }
+    // cuDNN works in it, which the schema does not say.
+    if (schema.name() == "aten::_cudnn_rnn_backward" && argument.name() == "reserve") writes |= bit;
     if (argument.name() == "training") training = bit;
     if (argument.name() == "non_blocking") non_blocking = bit;
   }

@@ -10,6 +10,7 @@ use std::time::Instant;
 use clap::{Parser, ValueEnum};
 use flodl::cuda;
 use flodl::prelude::*;
+use flodl::profile::Trace;
 use serde_json::{Value, json};
 use workloads::{Mode, Spans, Training, Workload};
 
@@ -28,6 +29,9 @@ struct Args {
     /// Instead of timing, takes this many steps and prints the memory in use after each tenth
     #[arg(long, value_name = "STEPS")]
     memory: Option<usize>,
+    /// Also prints what was fused, and the time of each kernel in one step
+    #[arg(long)]
+    explain: bool,
     /// Given by `cargo bench`
     #[arg(long, hide = true)]
     bench: bool,
@@ -59,6 +63,9 @@ fn main() -> Result<()> {
                 Some(steps) => measure_memory(training, device, steps, &mut line)?,
             }
             println!("{line}");
+            if args.explain {
+                explain(training, device)?;
+            }
             if let Some(timer) = training.timer.take() {
                 eprintln!("{}", timer.finish()?);
             }
@@ -69,6 +76,12 @@ fn main() -> Result<()> {
 
 fn name(choice: impl ValueEnum) -> Option<String> {
     Some(choice.to_possible_value()?.get_name().to_owned())
+}
+
+fn explain(training: &mut Training, device: Device) -> Result<()> {
+    training.compiled.iter().for_each(|step| eprintln!("{}", step.explain()));
+    eprintln!("{}", Trace::record(device, || training.step())?);
+    Ok(())
 }
 
 /// The seconds per step, over `count` steps.

@@ -26,6 +26,8 @@ pub enum Workload {
 pub enum Mode {
     Eager,
     Compiled,
+    /// Compiled, with its kernels fused
+    Fused,
     /// Compiled, with a loader that makes each batch from samples in host memory; resnet50 only
     Loaded,
 }
@@ -104,7 +106,7 @@ pub struct Training {
     precision: DType,
     optimizer: AdamW,
     batches: Batches,
-    compiled: Option<CompiledStep>,
+    pub compiled: Option<CompiledStep>,
     spans: Spans,
     pub timer: Option<SpanTimer>,
 }
@@ -124,7 +126,7 @@ impl Training {
             precision: workload.precision(device),
             model,
             batches,
-            compiled: (mode != Mode::Eager).then(CompiledStep::new),
+            compiled: (mode != Mode::Eager).then(|| CompiledStep::new().fuse(mode == Mode::Fused)),
             spans,
             timer: (spans == Spans::On).then(|| SpanTimer::start(device)).transpose()?,
         })

@@ -24,6 +24,7 @@ mod fault;
 mod fft;
 mod files;
 mod forks;
+mod fused;
 mod host;
 mod idx;
 mod images;

@@ -97,7 +97,7 @@ impl Drop for Deterministic {
     }
 }
 
-/// Runs `program` eagerly and compiled, from one seed and with determinism on. Asserts that every
+/// Runs `program` eagerly, compiled and fused, from one seed and with determinism on. Asserts that every
 /// result, the model's state and the next random numbers have the same bits.
 pub fn matches_eager(
     program: impl Fn(&mut Runner, &mut Net, &mut AdamW) -> Result<()>,
@@ -112,12 +112,24 @@ pub fn matches_eager(
         runner.results.push(Tensor::randn(&[4], test_opts())?);
         Ok(runner)
     };
-    let (eager, compiled) = (run(None)?, run(Some(CompiledStep::new()))?);
-    assert_eq!(compiled.results.len(), eager.results.len());
-    for (compiled, eager) in compiled.results.iter().zip(&eager.results) {
-        assert_close_within(compiled, eager, 0.0, 0.0);
-    }
-    Ok(compiled.compiled.unwrap())
+    let eager = run(None)?;
+    let run_compiled = |fuse| -> Result<CompiledStep> {
+        let compiled = run(Some(CompiledStep::new().fuse(fuse)))?;
+        assert_eq!(compiled.results.len(), eager.results.len());
+        for (compiled, eager) in compiled.results.iter().zip(&eager.results) {
+            assert_close_within(compiled, eager, 0.0, 0.0);
+        }
+        Ok(compiled.compiled.unwrap())
+    };
+    let (plain, fused) = (run_compiled(false)?, run_compiled(true)?);
+    assert_eq!(fused.stats(), plain.stats());
+    assert!(!fused.explain().contains("nothing is fused"), "{}", fused.explain());
+    Ok(plain)
+}
+
+#[track_caller]
+pub fn assert_fused(step: &CompiledStep) {
+    assert!(step.explain().contains("generated kernels"), "{}", step.explain());
 }
 
 /// Asserts that a step replayed, from this many graphs, and never gave up.

@@ -58,7 +58,7 @@ impl Capture {
                 return Ok(Self { explanation, ..self });
             }
         };
-        let loaded = Loaded::new(&fused, &main)?;
+        let loaded = Loaded::new(&fused, &main, site)?;
         let Self { handle, mut spans, .. } = self;
         drop(handle);
         cuda::empty_cache()?;

@@ -113,7 +113,7 @@ impl Observer for Recorder {
                 let mut args = Vec::new();
                 self.tokenize(values, &mut args, site)?;
                 self.judge(op, values, site);
-                self.rebinding = op.name().starts_with("set_.source_Storage");
+                self.rebinding = op.points_at_storage();
                 self.push(Call { name: op.name(), args, site })?;
             }
             Event::Return(results) => Value::each_tensor(results, &mut |result| {

@@ -14,7 +14,7 @@ struct History {
 ///
 /// Two nodes are ordered if they touch the same bytes and one of them writes, or if both draw random
 /// numbers.
-pub(super) fn dependencies(program: &Program) -> Vec<Vec<usize>> {
+fn by_contents(program: &Program) -> Vec<Vec<usize>> {
     let mut histories = vec![History::default(); program.buffers.len()];
     let mut last_draw = None;
     let nodes = program.nodes.iter().enumerate();
@@ -40,4 +40,15 @@ pub(super) fn dependencies(program: &Program) -> Vec<Vec<usize>> {
             before
         })
         .collect()
+}
+
+/// The same, and each user of a buffer of at least `bytes` follows its first, which allocates it.
+pub(super) fn with_allocations(program: &Program, bytes: usize) -> Vec<Vec<usize>> {
+    let mut before = by_contents(program);
+    for (buffer, users) in program.buffers.iter().zip(program.users()) {
+        if !buffer.is_given() && buffer.bytes >= bytes {
+            users.iter().skip(1).for_each(|&user| before[user].push(users[0]));
+        }
+    }
+    before
 }

@@ -4,10 +4,8 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::num::NonZero;
-use std::thread;
 
-use super::kernel::{DEVICE_PRELUDE, Launch, NAME, PRELUDE};
+use super::kernel::{DEVICE_PRELUDE, Launch, PRELUDE};
 use super::run::Machine;
 use super::schedule::MAIN;
 use super::{Fused, Target};
@@ -28,8 +26,8 @@ impl Target {
     }
 }
 
-pub(super) fn builder(source: &str) -> KernelBuilder {
-    Kernel::builder(&[DEVICE_PRELUDE, PRELUDE, source].concat(), NAME).option("--fmad=false")
+pub(super) fn builder(Launch { name, source, .. }: &Launch) -> KernelBuilder {
+    Kernel::builder(&[DEVICE_PRELUDE, PRELUDE, source].concat(), name).option("--fmad=false")
 }
 
 /// A fused step with its kernels loaded.
@@ -43,29 +41,17 @@ pub(crate) struct Loaded<'a> {
 }
 
 impl<'a> Loaded<'a> {
-    /// Compiles the kernels, on all of the host's cores. `main` is the stream that it will be queued on.
-    pub fn new(fused: &'a Fused, main: &CudaStream) -> Result<Self> {
-        let (sources, device) = (fused.sources(), main.device());
-        let threads = thread::available_parallelism().map_or(1, NonZero::get).min(sources.len());
-        let build_share = |first: usize| -> Result<Vec<_>> {
-            let share = sources.iter().skip(first).step_by(threads);
-            share.map(|&source| Ok((source, builder(source).build(device)?))).collect()
-        };
-        let shares: Result<Vec<_>> = thread::scope(|scope| {
-            let jobs: Vec<_> =
-                (0..threads).map(|first| scope.spawn(move || build_share(first))).collect();
-            jobs.into_iter().map(|job| job.join().expect("compiling does not panic")).collect()
-        });
+    /// `main` is the stream that it will be queued on.
+    pub fn new(fused: &'a Fused, main: &CudaStream, site: Site) -> Result<Self> {
+        let (launches, device) = (fused.kernels(), main.device());
+        let builders: Vec<_> = launches.iter().map(|launch| builder(launch)).collect();
+        let sources = launches.iter().map(|launch| launch.source.as_str());
+        let kernels = sources.zip(KernelBuilder::build_all(&builders, device, site)?).collect();
         let mut streams = vec![main.clone()];
         for _ in MAIN..fused.lanes().max().unwrap_or(MAIN) {
             streams.push(CudaStream::new(device)?);
         }
-        Ok(Self {
-            fused,
-            kernels: shares?.into_iter().flatten().collect(),
-            streams,
-            marks: RefCell::default(),
-        })
+        Ok(Self { fused, kernels, streams, marks: RefCell::default() })
     }
 
     /// Queues the step. The function that it returns then gives the tensors that the traced step left

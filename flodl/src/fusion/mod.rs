@@ -73,7 +73,7 @@ impl Fused {
         for (at, node) in
             program.nodes.iter().enumerate().filter(|(_, node)| node.as_call().is_none())
         {
-            let launch = Launch::of(node.loops(), &program, target);
+            let launch = Launch::of(node, &program, target);
             launches.insert(
                 at,
                 launch.ok_or_else(|| format!("no kernel fits the loop of {}", node.site))?,
@@ -87,12 +87,11 @@ impl Fused {
         (0..LANES).filter(|&lane| self.steps.iter().any(|step| step.lane == lane))
     }
 
-    /// Those of its kernels, each once.
-    fn sources(&self) -> Vec<&str> {
-        let mut sources: Vec<_> =
-            self.launches.values().map(|launch| launch.source.as_str()).collect();
-        sources.sort_unstable();
-        sources.dedup();
-        sources
+    /// One launch of each of its kernels.
+    fn kernels(&self) -> Vec<&Launch> {
+        let mut launches: Vec<_> = self.launches.values().collect();
+        launches.sort_unstable_by_key(|launch| &launch.source);
+        launches.dedup_by(|a, b| a.source == b.source);
+        launches
     }
 }

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use super::dependencies::dependencies;
+use super::dependencies::with_allocations;
 use super::program::{BufferId, Node, Program};
 
 pub(super) const LANES: usize = 3;
@@ -39,16 +39,12 @@ struct Spent {
 }
 
 pub(super) fn schedule(program: &Program) -> Vec<Step> {
-    let (users, mut before) = (program.users(), dependencies(program));
+    // Until its first user's turn, a buffer's memory may be another's.
+    let (users, before) = (program.users(), with_allocations(program, 0));
     let mut ending = vec![Vec::new(); program.nodes.len()];
-    for (buffer, users) in
-        users.iter().enumerate().filter(|(buffer, _)| !program.buffers[*buffer].is_given())
-    {
-        let Some((&first, rest)) = users.split_first() else { continue };
-        // Until the first user's turn, the memory may be another buffer's.
-        rest.iter().for_each(|&user| before[user].push(first));
-        if program.buffers[buffer].is_temporary() {
-            ending[rest.last().copied().unwrap_or(first)].push(buffer);
+    for (buffer, users) in users.iter().enumerate() {
+        if let Some(&last) = users.last().filter(|_| program.buffers[buffer].is_temporary()) {
+            ending[last].push(buffer);
         }
     }
     let lanes = lanes(program, &before);

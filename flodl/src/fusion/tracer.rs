@@ -50,6 +50,8 @@ struct Tracer {
 impl Observer for Tracer {
     fn see(&mut self, site: Site, event: Event<'_>) -> Result<()> {
         match event {
+            // cuDNN's recurrent layers do this to find their weights. It only makes a view.
+            Event::Call(op, _) if op.points_at_storage() => {}
             Event::Call(op, values) => self.begin(op, values, site)?,
             Event::Return(values) => self.end(values, site),
             Event::Mark => self.program.marks.push(self.program.nodes.len()),

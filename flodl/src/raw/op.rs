@@ -85,7 +85,7 @@ pub fn call_again(op: &OpInfo, site: Site, args: &[Value<'_>]) -> Result<Vec<Opt
     call(op, site, args).map(|Places(places)| places)
 }
 
-fn find(name: &str, site: Site) -> Result<&'static OpInfo> {
+pub fn find(name: &str, site: Site) -> Result<&'static OpInfo> {
     let (find, mut found) = (library(site)?.core.op_find, ptr::null());
     // SAFETY: the name has that length, and success gives an operator that is never freed.
     unsafe {

@@ -48,6 +48,11 @@ impl OpInfo {
         self.0.reads_values
     }
 
+    /// Whether it points a tensor at a storage that exists, which its arguments do not show.
+    pub fn points_at_storage(&self) -> bool {
+        self.name().starts_with("set_.source_Storage")
+    }
+
     /// Whether this call copies between the host and a GPU.
     pub fn is_transfer(&self, args: &[Value<'_>]) -> bool {
         matches!(self.name(), "copy_" | "_to_copy")

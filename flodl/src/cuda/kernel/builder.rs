@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 use std::ffi::CString;
+use std::num::NonZero;
 use std::sync::LazyLock;
+use std::thread;
 
 use parking_lot::Mutex;
 
@@ -46,17 +48,49 @@ impl KernelBuilder {
     /// Compiles the kernel for `device` and loads it, unless this process has done so before.
     #[track_caller]
     pub fn build(self, device: Device) -> Result<Kernel> {
-        let (site, key) = (Site::here("Kernel::new"), (self, device));
-        if let Some(kernel) = LOADED.lock().get(&key) {
-            return Ok(kernel.clone());
+        Ok(Self::build_all(&[self], device, Site::here("Kernel::new"))?.remove(0))
+    }
+
+    /// Compiles on all of the host's cores. This thread loads the results, since loading waits for any
+    /// capture but its own.
+    pub(crate) fn build_all(builders: &[Self], device: Device, site: Site) -> Result<Vec<Kernel>> {
+        let key = |builder: &Self| (builder.clone(), device);
+        let missing = builders.iter().filter(|builder| !LOADED.lock().contains_key(&key(builder)));
+        let missing: Vec<_> = missing.collect();
+        if !missing.is_empty() {
+            let gpu = Gpu::new(device, site)?;
+            let capability = cuda::properties(device)?.compute_capability;
+            for (builder, compiled) in Self::compile_all(&missing, capability, site) {
+                let Compiled { cubin, symbol, signature } = compiled?;
+                let handle = KernelHandle::load(gpu, cubin.leak(), &symbol, site)?;
+                let loaded = Loaded { name: builder.name.clone(), handle, signature };
+                LOADED.lock().entry(key(builder)).or_insert(Kernel(Box::leak(Box::new(loaded))));
+            }
         }
-        let gpu = Gpu::new(device, site)?;
-        let capability = cuda::properties(device)?.compute_capability;
-        let Compiled { cubin, symbol, signature } = key.0.compile(capability, site)?;
-        let handle = KernelHandle::load(gpu, cubin.leak(), &symbol, site)?;
-        let kernel =
-            Kernel(Box::leak(Box::new(Loaded { name: key.0.name.clone(), handle, signature })));
-        Ok(LOADED.lock().entry(key).or_insert(kernel).clone())
+        Ok(builders.iter().map(|builder| LOADED.lock()[&key(builder)].clone()).collect())
+    }
+
+    /// In no particular order.
+    pub(super) fn compile_all<'a>(
+        builders: &[&'a Self],
+        capability: (u32, u32),
+        site: Site,
+    ) -> Vec<(&'a Self, Result<Compiled>)> {
+        let (waiting, done) = (Mutex::new(builders.iter()), Mutex::new(Vec::new()));
+        let work = || {
+            for &builder in std::iter::from_fn(|| waiting.lock().next()) {
+                let compiled = builder.compile(capability, site);
+                done.lock().push((builder, compiled));
+            }
+        };
+        let cores = thread::available_parallelism().map_or(1, NonZero::get);
+        thread::scope(|scope| {
+            // If no thread can be had, this one does it all.
+            (1..cores.min(builders.len()))
+                .for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, work)));
+            work();
+        });
+        done.into_inner()
     }
 
     /// Compiles the kernel for a compute capability such as `(9, 0)`, and only says whether that
@@ -127,5 +161,23 @@ impl KernelBuilder {
         });
         includes.any(|file| !file.starts_with('<') || file.starts_with("</"))
             || self.options.iter().any(|option| flags.iter().any(|flag| option.starts_with(flag)))
+    }
+}
+
+#[cfg(all(test, feature = "cuda"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kernels_compile_side_by_side_while_this_thread_holds_captures_off() {
+        let _alone = crate::raw::cuda::exclude_captures();
+        let builder =
+            |name: &str| Kernel::builder("__global__ void a() {} __global__ void b() {}", name);
+        let builders = ["a", "b", "c"].map(builder);
+        let all = KernelBuilder::compile_all(&builders.each_ref(), (9, 0), Site::here("test"));
+        let mut outcomes: Vec<_> =
+            all.iter().map(|(builder, result)| (&*builder.name, result.is_ok())).collect();
+        outcomes.sort_unstable();
+        assert_eq!(outcomes, [("a", true), ("b", true), ("c", false)]);
     }
 }

@@ -13,8 +13,7 @@ pub(super) use plan::Plan;
 use std::fmt::Write;
 
 use super::Target;
-use super::loops::Loop;
-use super::program::{BufferId, Program};
+use super::program::{BufferId, Node, Program};
 use crate::dtype::DType;
 use part::Part;
 
@@ -22,8 +21,8 @@ use part::Part;
 pub(super) const DEVICE_PRELUDE: &str = include_str!("device.cuh");
 pub(super) const PRELUDE: &str = concat!(include_str!("numbers.cuh"), include_str!("reduce.cuh"));
 
-/// The name of the `__global__` function in each source.
-pub(super) const NAME: &str = "fused";
+/// A kernel is named for this many of its operators, which is how a profiler shows it.
+const NAMED_OPERATORS: usize = 5;
 
 /// A kernel's parameter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +34,8 @@ pub(super) struct Pointer {
 }
 
 pub(super) struct Launch {
+    /// That of the source's `__global__` function.
+    pub name: String,
     pub source: String,
     pub pointers: Vec<Pointer>,
     pub blocks: usize,
@@ -44,9 +45,9 @@ pub(super) struct Launch {
 
 impl Launch {
     /// There is none unless each loop has a plan, and all for the same number of threads.
-    pub fn of(loops: &[Loop], program: &Program, target: &Target) -> Option<Self> {
+    pub fn of(node: &Node, program: &Program, target: &Target) -> Option<Self> {
         let mut alike: Vec<Vec<Part>> = Vec::new();
-        for body in loops {
+        for body in node.loops() {
             let part = Part::of(body, program, target)?;
             match alike.iter_mut().find(|parts| parts[0].is_like(&part)) {
                 Some(parts) => parts.push(part),
@@ -55,8 +56,11 @@ impl Launch {
         }
         let parts = || alike.iter().flatten();
         let threads = parts().next()?.plan.threads();
+        let words = node.operators.iter().take(NAMED_OPERATORS).map(|name| name.trim_matches('_'));
+        let name = words.fold("fused".to_owned(), |name, word| format!("{name}_{word}"));
         parts().all(|part| part.plan.threads() == threads).then(|| Self {
-            source: source(&alike, threads),
+            source: source(&name, &alike, threads),
+            name,
             pointers: parts().flat_map(|part| part.pointers.iter().copied()).collect(),
             blocks: parts().map(|part| part.plan.blocks()).sum(),
             threads,
@@ -66,7 +70,7 @@ impl Launch {
 }
 
 /// Each part has a range of the blocks. Those that differ only in their pointers share a function.
-fn source(alike: &[Vec<Part>], threads: usize) -> String {
+fn source(name: &str, alike: &[Vec<Part>], threads: usize) -> String {
     let (mut functions, mut parameters, mut calls) = (String::new(), Vec::new(), String::new());
     let mut first_block = 0;
     for (number, parts) in alike.iter().enumerate() {
@@ -95,7 +99,7 @@ fn source(alike: &[Vec<Part>], threads: usize) -> String {
     }
     let parameters = parameters.join(", ");
     format!(
-        "{functions}__global__ void __launch_bounds__({threads}) {NAME}({parameters}) {{\n{calls}}}\n"
+        "{functions}__global__ void __launch_bounds__({threads}) {name}({parameters}) {{\n{calls}}}\n"
     )
 }
 

@@ -65,7 +65,7 @@ impl Plan {
             (None, None) if rows > 1 => plan.set_lanes(THREADS.min(1 << runs.trailing_zeros())),
             (None, None) => {}
         }
-        plan.column_blocks = runs.div_ceil(plan.lanes * plan.chunks);
+        plan.column_blocks = plan.runs(body).div_ceil(plan.lanes * plan.chunks);
         plan.row_blocks = rows.div_ceil(plan.depth);
         if down.is_some() {
             if across.is_some() || rows > MOST_ROWS_UNSHARED {
@@ -105,13 +105,18 @@ impl Plan {
 
     /// One block has all of a row, in as few threads as can hold it: a single warp needs no barrier.
     fn shape_across(&mut self, body: &Loop, enough_blocks: usize) -> Option<()> {
-        let (runs, rows) = (self.runs(body), body.extent(self.table.rows));
+        let rows = body.extent(self.table.rows);
         let is_held = |axes: Mask| {
             axes & self.table.columns != 0 && (rows == 1 || axes & self.table.rows != 0)
         };
         let held = body.loads().filter(|load| is_held(load.at.axes())).count();
         let totals = body.reductions().filter(|reduction| reduction.way == Way::Down).count();
-        let most_chunks = ((REGISTERS / (held + 2 * totals + 1)).min(32) / self.width).max(1);
+        let room = (REGISTERS / (held + 2 * totals + 1)).min(32);
+        // Sums down the rows need the row held, and narrow runs leave less of that room unused.
+        if totals > 0 {
+            self.width = self.width.min(4);
+        }
+        let (runs, most_chunks) = (self.runs(body), (room / self.width).max(1));
         let lanes_for = |chunks: usize| runs.div_ceil(chunks).next_multiple_of(WARP);
         let fewest = lanes_for(most_chunks);
         self.holds_row = fewest <= MOST_LANES_HOLDING;

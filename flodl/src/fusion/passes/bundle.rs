@@ -5,7 +5,7 @@
 //! kernel for all.
 
 use crate::fusion::Target;
-use crate::fusion::dependencies::dependencies;
+use crate::fusion::dependencies::with_allocations;
 use crate::fusion::kernel::Plan;
 use crate::fusion::program::{Node, Program, Work};
 
@@ -27,7 +27,7 @@ pub fn hoist_and_bundle(program: &mut Program, target: &Target) {
         }
     }
     let mut starts: Vec<Start> = Vec::new();
-    for (at, before) in dependencies(program).into_iter().enumerate() {
+    for (at, before) in with_allocations(program, MOST_BYTES + 1).into_iter().enumerate() {
         let (anchor, depth) = before.iter().map(|&earlier| starts[earlier]).max().unwrap_or((0, 0));
         let moves = allocated[at] <= MOST_BYTES && program.nodes[at].is_movable();
         starts.push(if moves { (anchor, depth + 1) } else { (at + 1, 0) });

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use super::LITTLE_MEMORY;
 use crate::fusion::Target;
-use crate::fusion::dependencies::dependencies;
+use crate::fusion::dependencies::with_allocations;
 use crate::fusion::kernel::Plan;
 use crate::fusion::loops::{Access, Loop};
 use crate::fusion::program::{Buffer, BufferId, Node, Program};
@@ -25,7 +25,7 @@ pub fn fuse(program: &mut Program, target: &Target, updates: Updates) {
     // One merge can clear the way for another that was tried before it.
     loop {
         let (count, pairs) = (program.nodes.len(), pairs(program, updates));
-        let (before, users) = (dependencies(program), program.users());
+        let (before, users) = (with_allocations(program, LITTLE_MEMORY + 1), program.users());
         let nodes = std::mem::take(&mut program.nodes);
         let mut graph = Graph {
             nodes: nodes.into_iter().map(Some).collect(),

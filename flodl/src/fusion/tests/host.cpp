@@ -1,9 +1,9 @@
 // Runs the threads of a kernel that was compiled against `host.hpp`.
 
+#include "host.hpp"
+
 #include <stdlib.h>
 #include <ucontext.h>
-
-#include "host.hpp"
 
 // One of a kernel's parameters, and the buffer that it points into.
 struct Range {
@@ -111,7 +111,8 @@ void note(Shadow& byte, bool writes) {
   if (byte.writer && byte.writer != thread) fail("a thread touches what another wrote");
   if (writes) {
     const bool is_behind = byte.reading_block == block && byte.barriers_then < block_gate.openings;
-    if (byte.reader && byte.reader != thread && !is_behind) fail("a thread writes what another reads");
+    if (byte.reader && byte.reader != thread && !is_behind)
+      fail("a thread writes what another reads");
     byte.writer = thread;
   } else {
     byte.reader = !byte.reader || byte.reader == thread ? thread : kMany;
@@ -146,7 +147,8 @@ void touch(const void* address, size_t size, size_t alignment, bool writes) {
 extern "C" const char* launch(void (*entry)(void**), const Range* parameters, size_t count,
                               size_t blocks, size_t block_threads, size_t shared_size) {
   static unsigned char guard[kGuard];
-  kernel = entry, ranges = parameters, range_count = count, threads = block_threads, fault = nullptr;
+  kernel = entry, ranges = parameters, range_count = count, threads = block_threads,
+  fault = nullptr;
   for (size_t at = 0; at < count; ++at) {
     pointers[at] = ranges[at].pointer;
     shadows[at] = static_cast<Shadow*>(calloc(ranges[at].size, sizeof(Shadow)));

@@ -1,7 +1,8 @@
 // Stands in for `device.cuh`, so that generated kernels run on the host.
 //
-// Each thread of a block is a fiber, which runs until it must wait for others. Every access is checked for
-// its bounds, its alignment and races between threads, and shared memory starts out as NaN.
+// Each thread of a block is a fiber, which runs until it must wait for others. Every access is
+// checked for its bounds, its alignment and races between threads, and shared memory starts out as
+// NaN.
 
 #include <math.h>
 #include <stddef.h>

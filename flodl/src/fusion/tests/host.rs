@@ -13,7 +13,7 @@ use libloading::Library;
 
 use crate::error::{ErrorKind, Result, Site};
 use crate::fusion::Fused;
-use crate::fusion::kernel::{Launch, NAME, PRELUDE};
+use crate::fusion::kernel::{Launch, PRELUDE};
 use crate::fusion::run::Machine;
 use crate::raw::{Handle, aten};
 use crate::{DType, Tensor};
@@ -41,14 +41,14 @@ impl Host {
     /// One call of the compiler serves many steps.
     pub fn new<'a>(steps: impl IntoIterator<Item = &'a Fused>) -> Self {
         let (mut numbers, mut unit) = (HashMap::new(), format!("#include \"host.hpp\"\n{PRELUDE}"));
-        for launch in steps.into_iter().flat_map(|fused| fused.launches.values()) {
+        for launch in steps.into_iter().flat_map(|fused| fused.kernels()) {
             let number = numbers.len();
             if *numbers.entry(launch.source.clone()).or_insert(number) == number {
                 let arguments: Vec<_> =
                     (0..launch.pointers.len()).map(|at| format!("p[{at}]")).collect();
-                let (source, arguments) = (&launch.source, arguments.join(", "));
+                let (Launch { name, source, .. }, arguments) = (launch, arguments.join(", "));
                 let entry =
-                    format!("extern \"C\" void entry{number}(void** p) {{ {NAME}({arguments}); }}");
+                    format!("extern \"C\" void entry{number}(void** p) {{ {name}({arguments}); }}");
                 writeln!(unit, "namespace kernel{number} {{\n{source}{entry}\n}}").unwrap();
             }
         }

@@ -3,11 +3,13 @@
 use std::collections::HashSet;
 
 use super::host::Host;
-use super::{Dice, SITE};
+use super::{Case, Dice, H100, SITE};
 use crate::error::Result;
 use crate::fusion::Fused;
 use crate::fusion::run::Memory;
-use crate::no_grad;
+use crate::fusion::schedule::peak_bytes;
+use crate::raw::observe::{Event, report};
+use crate::{DType, Device, Tensor, no_grad};
 
 /// For each node, all that are over when it starts.
 fn finished_before(fused: &Fused) -> Vec<HashSet<usize>> {
@@ -65,4 +67,70 @@ pub fn run_in_any_order(fused: &Fused, host: &Host) -> Result<()> {
         done.insert(next);
     }
     memory.hand_over(SITE)
+}
+
+/// The most that is allocated at once, with buffers held for as long as the schedule says.
+fn scheduled_peak(fused: &Fused) -> usize {
+    let (buffers, mut living) = (&fused.program.buffers, HashSet::new());
+    let each = fused.program.nodes.iter().zip(&fused.steps).map(|(node, step)| {
+        living.retain(|buffer| !step.releases.contains(buffer));
+        living.extend(node.buffers().into_iter().filter(|&buffer| !buffers[buffer].is_given()));
+        living.iter().map(|&buffer| buffers[buffer].bytes).sum()
+    });
+    each.max().unwrap()
+}
+
+#[test]
+fn work_on_other_lanes_holds_back_only_so_much_memory() -> Result<()> {
+    const LINK: usize = 8 << 20;
+    let x = Tensor::zeros(&[2048, LINK / 2048 / 4], Default::default())?;
+    let case = Case::new("", Device::Cpu, H100, move || {
+        let (mut x, mut sums) = (x.clone(), Vec::new());
+        for _ in 0..24 {
+            x = x.flip(&[0])?;
+            sums.push(x.sum(1)?);
+        }
+        Ok(sums)
+    })?;
+    assert_sound(&case.fused);
+    assert!(case.fused.lanes().count() > 1);
+    // Two links, and the least that a lane may hold for others.
+    assert!(scheduled_peak(&case.fused) < 2 * LINK + (33 << 20), "{}", scheduled_peak(&case.fused));
+    Ok(())
+}
+
+#[test]
+fn a_piece_that_is_ready_early_does_not_allocate_its_whole_early() -> Result<()> {
+    let x = Tensor::zeros(&[1024, 1024], Default::default())?;
+    let case = Case::new("", Device::Cpu, H100, move || {
+        let mut grown = x.clone();
+        for _ in 0..12 {
+            grown = Tensor::cat(&[&grown.flip(&[0])?, &x], 0)?.flip(&[1])?.narrow(0, 0, 1024)?;
+        }
+        Ok(vec![grown])
+    })?;
+    assert!(
+        peak_bytes(&case.fused.program) <= 5 * (4 << 20),
+        "{}",
+        peak_bytes(&case.fused.program)
+    );
+    Ok(())
+}
+
+#[test]
+fn marks_keep_their_places_among_the_main_lane() -> Result<()> {
+    let x = Dice::new(7).tensor(&[4, 4], DType::F32, Device::Cpu)?;
+    let case = Case::new("", Device::Cpu, H100, move || {
+        let mark = || report(SITE, Event::Mark);
+        let product = mark().and_then(|()| x.matmul(&x))?;
+        let smooth = mark().and_then(|()| product.exp())?;
+        let last = mark().and_then(|()| smooth.tanh()?.matmul(&x))?;
+        mark().map(|()| vec![last])
+    })?;
+    // The third was inside what is now one kernel, and follows it.
+    assert_eq!(Vec::from_iter(case.fused.steps.iter().map(|step| step.marks)), [1, 1, 1]);
+    let host = Host::new([&case.fused]);
+    case.fused.run(&host, SITE)?;
+    assert_eq!(host.marks.get(), 4);
+    Ok(())
 }

@@ -1,5 +1,6 @@
 //! Fused steps against eager ones. Without a GPU, `host` runs the generated kernels.
 
+mod gpu_only;
 mod host;
 mod lanes;
 mod models;
@@ -123,7 +124,7 @@ fn run(cases: &[Case]) -> Result<()> {
                 lanes::run_in_any_order(fused, host)
             }
             (_, device) => {
-                let loaded = Loaded::new(fused, &CudaStream::current(device)?)?;
+                let loaded = Loaded::new(fused, &CudaStream::current(device)?, SITE)?;
                 (0..2).try_for_each(|_| {
                     let hand_over = loaded.queue(SITE)?;
                     crate::cuda::synchronize(device).and_then(|()| hand_over())

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::fusion::Target;
 use crate::fusion::schedule::{MAIN, peak_bytes};
 use crate::nn::{
-    BatchNorm2d, Conv2d, Flatten, Layer, LayerNorm, Linear, MaxPool2d, Relu, Sequential,
+    BatchNorm2d, Conv2d, Flatten, Layer, LayerNorm, Linear, Lstm, MaxPool2d, Relu, Sequential,
     cross_entropy,
 };
 use crate::optim::{Adam, AdamW, Optimizer, RmsProp, clip_grad_norm};
@@ -175,6 +175,22 @@ on_each_device! {
         cases.iter().try_for_each(|case| case.assert_within(1e-7))
     }
 
+    fn a_recurrent_layer_of_libtorch_is_called_as_it_was(device) {
+        #[derive(Module)]
+        struct Last(Lstm);
+
+        impl Layer for Last {
+            fn forward(&self, sequence: &Tensor) -> Result<Tensor> {
+                self.0.forward(sequence, None)?.0.get(-1)?.tanh()
+            }
+        }
+
+        let task = Task(Sequential::new().with(Last(Lstm::new(8, 8)?)), vec![3, 4, 8], 4);
+        let cases = [task.case(DType::F32, device, H100, adamw)?];
+        run(&cases)?;
+        cases[0].assert_within(1e-4)
+    }
+
     fn gradients_are_as_near_the_truth_as_eager_ones(device) {
         let mut cases = Vec::new();
         for precision in [DType::F64, DType::F32, DType::BF16] {
@@ -325,9 +341,9 @@ fn every_kind_of_kernel_compiles() -> Result<()> {
         convnet(4, 8, 6, MemoryFormat::Contiguous)?.case(DType::F64, Device::Cpu, H100, nothing)?,
         recurrent(2, 4, 8)?.case(DType::F16, Device::Cpu, H100, nothing)?,
     ];
-    let sources = cases.iter().flat_map(|case| case.fused.sources());
+    let kernels = cases.iter().flat_map(|case| case.fused.kernels());
     let capabilities = [(9, 0), (7, 5)].into_iter().cycle();
-    sources
+    kernels
         .zip(capabilities)
-        .try_for_each(|(source, capability)| crate::fusion::gpu::builder(source).check(capability))
+        .try_for_each(|(kernel, capability)| crate::fusion::gpu::builder(kernel).check(capability))
 }

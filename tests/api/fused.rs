@@ -1,0 +1,91 @@
+//! Fused steps in CUDA graphs. With determinism on, `matches_eager` tries fusion in every other test of a
+//! compiled step; the library's own tests cover the generated kernels.
+
+use flodl::nn::{Dropout, LayerNorm, Linear};
+use flodl::optim::AdamW;
+use flodl::prelude::*;
+use flodl::testing::{assert_close_within, cuda_test, test_device, test_opts};
+use flodl::{cuda, inference_mode};
+use serial_test::serial;
+
+use crate::trainee::{Net, assert_fused, assert_graphs, batch};
+
+#[test]
+#[serial]
+fn on_the_cpu_it_calls_the_closure_and_says_so() -> Result<()> {
+    let (x, mut step) = (Tensor::ones(&[2], Default::default())?, CompiledStep::new().fuse(true));
+    for _ in 0..6 {
+        assert_eq!(step.run([&x], |[x]| (x + 1)? * 2)?.to_vec::<f32>()?, [4.0; 2]);
+    }
+    assert!(step.explain().starts_with("there is no graph"), "{}", step.explain());
+    Ok(())
+}
+
+#[cuda_test]
+fn training_follows_the_eager_run() -> Result<()> {
+    let run = |mut step: Option<&mut CompiledStep>| -> Result<Vec<Tensor>> {
+        flodl::manual_seed(5)?;
+        let (net, mut results) = (Net::new()?, Vec::new());
+        net.cast_to(DType::F64)?;
+        // With the default, the rounding error in a gradient that should be zero makes a full step.
+        let mut optimizer = AdamW::builder(net.parameters(), 0.01).eps(1e-3).build()?;
+        for _ in 0..30 {
+            let [images, labels] = batch(16)?;
+            let batch = [&images.to_dtype(DType::F64)?, &labels];
+            results.push(match &mut step {
+                Some(step) => step.run(batch, |batch| net.learn(&mut optimizer, batch))?,
+                None => net.learn(&mut optimizer, batch)?.detach()?,
+            });
+            results.push(net.head.weight.grad().unwrap().copy()?);
+        }
+        results.extend(net.state_dict()?.into_iter().map(|(_, tensor)| tensor));
+        Ok(results)
+    };
+    let mut step = CompiledStep::new().fuse(true);
+    for (fused, eager) in run(Some(&mut step))?.iter().zip(&run(None)?) {
+        assert_close_within(fused, eager, 1e-5, 1e-6);
+    }
+    assert_graphs(&step, 1);
+    assert_fused(&step);
+    assert!(step.explain().contains("streams: 3"), "{}", step.explain());
+    Ok(())
+}
+
+#[cuda_test]
+fn dropout_draws_a_fresh_mask_at_each_replay() -> Result<()> {
+    let (x, dropout) = (Tensor::ones(&[256], test_opts())?, Dropout::new(0.5)?);
+    let (mut step, mut masks) = (CompiledStep::new().fuse(true), Vec::new());
+    for _ in 0..10 {
+        let mask = step.run([&x], |[x]| dropout.forward(&x.exp()?)?.gt(0))?.to_vec::<bool>()?;
+        assert!(!masks.contains(&mask));
+        masks.push(mask);
+    }
+    assert_fused(&step);
+    Ok(())
+}
+
+#[cuda_test]
+fn inference_follows_new_weights_in_flat_memory() -> Result<()> {
+    let layers = (Linear::new(64, 64)?, LayerNorm::new(&[64])?);
+    layers.0.move_to(test_device()).and_then(|()| layers.1.move_to(test_device()))?;
+    let forward = |[x]: [&Tensor; 1]| layers.1.forward(&(x + layers.0.forward(x)?.gelu())?);
+    let (mut step, mut reserved) = (CompiledStep::new().fuse(true), Vec::new());
+    for _ in 0..40 {
+        no_grad(|| layers.0.weight.normal_(0.0, 0.1))?;
+        let x = Tensor::randn(&[32, 64], test_opts())?;
+        let found = inference_mode(|| step.run([&x], forward))?;
+        assert_close_within(&found, &no_grad(|| forward([&x]))?, 1e-4, 1e-5);
+        reserved.push(cuda::memory_stats(test_device())?.reserved);
+    }
+    assert_fused(&step);
+    assert_eq!(reserved[20], reserved[39]);
+    Ok(())
+}
+
+#[cuda_test]
+fn an_unfused_step_says_that_fusion_is_off() -> Result<()> {
+    let (x, mut step) = (Tensor::ones(&[2], test_opts())?, CompiledStep::new().fuse(false));
+    (0..4).try_for_each(|_| step.run([&x], |[x]| x.exp()).map(drop))?;
+    assert_eq!(step.explain(), "a graph for [[2]]: nothing is fused, because fusion is off\n");
+    Ok(())
+}
