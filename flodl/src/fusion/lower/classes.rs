@@ -2,16 +2,12 @@
 //! logits in one kernel.
 
 use super::pointwise::exp;
-use super::reduce::way;
+use super::reduce::{EACH, MEAN, way};
 use super::{Rule, Signature};
 use crate::dtype::DType;
 use crate::fusion::loops::{Builder, Fold, Function, Loop, Mask, Val, Way, held_as};
 use crate::fusion::program::{Operand, Program};
 use crate::raw::{Form, Layout};
-
-/// libtorch's codes for the reduction of a loss.
-const EACH: i64 = 0;
-const MEAN: i64 = 1;
 
 pub(super) fn rule(name: &str) -> Option<Rule> {
     Some(match name {

@@ -4,6 +4,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use super::pointwise::{Formula, GELU_CUBIC, GELU_LINEAR, Point, exp, normal_below};
+use super::reduce::MEAN;
 use crate::fusion::loops::{Function, Val};
 
 pub(super) fn formula(name: &str) -> Option<Formula> {
@@ -23,6 +24,30 @@ pub(super) fn formula(name: &str) -> Option<Formula> {
             let scaled = p.x(1)? * p.x(2)?;
             let grown = scaled.apply(Function::Exp);
             Some(p.x(0)?.if_else(scaled.gt(p.x(3)?), p.x(0)? * grown / (grown + 1.0)))
+        },
+        "elu_backward" => |p| {
+            let (x, floor) = (p.x(5)?, p.x(1)? * p.x(2)?);
+            let below = if p.call.flag(4)? {
+                x + floor
+            } else {
+                (x * p.x(3)?).apply(Function::Exp) * floor
+            };
+            Some(p.x(0)? * (below * p.x(3)?).if_else(x.le(0.0), p.x(2)?))
+        },
+        "hardsigmoid_backward" => {
+            |p| Some((p.x(0)? * (1.0 / 6.0)).if_else(p.x(1)?.apply(Function::Abs).lt(3.0), 0.0))
+        }
+        "hardswish_backward" => |p| {
+            let (grad, x) = (p.x(0)?, p.x(1)?);
+            Some(
+                (grad * x.mul_add(1.0 / 3.0, 0.5))
+                    .if_else(x.lt(3.0), grad)
+                    .if_else(!x.le(-3.0), 0.0),
+            )
+        },
+        "mse_loss_backward" => |p| {
+            let count = if p.call.integer(3)? == MEAN { p.call.result(0)?.numel() } else { 1 };
+            Some((p.x(1)? - p.x(2)?) * (2.0 / count as f64) * p.x(0)?)
         },
         "gelu_backward" => gelu,
         "native_dropout_backward" => |p| Some(p.x(0)? * p.x(1)? * p.x(2)?),

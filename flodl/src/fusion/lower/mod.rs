@@ -12,6 +12,7 @@ mod pointwise;
 mod pool;
 mod reduce;
 mod signature;
+mod tiles;
 
 use std::collections::HashMap;
 
@@ -85,6 +86,7 @@ fn rule(name: &str) -> Option<Rule> {
         batch_norm::rule,
         classes::rule,
         pool::rule,
+        tiles::rule,
         optimizer::rule,
     ];
     families.iter().find_map(|family| family(name))
@@ -122,6 +124,7 @@ fn is_exact(signature: &Signature<'_>) -> bool {
         "add" | "sub" => has_two_tensors && signature.real(2).is_none_or(|alpha| alpha == 1.0),
         "mul" => has_two_tensors,
         "neg" | "abs" | "where" | "masked_fill" | "threshold_backward" => true,
+        "arange" => dtype.is_some_and(|dtype| !dtype.is_floating_point()),
         name => movement::rule(name).is_some(),
     }
 }

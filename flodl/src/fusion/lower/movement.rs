@@ -1,7 +1,8 @@
 //! Operators that allocate, fill, copy or convert.
 
 use super::{Rule, Signature};
-use crate::fusion::loops::{Builder, Loop};
+use crate::dtype::DType;
+use crate::fusion::loops::{Affine, Builder, Loop};
 use crate::fusion::program::{Operand, Program};
 use crate::scalar::Scalar;
 
@@ -16,10 +17,12 @@ pub(super) fn rule(name: &str) -> Option<Rule> {
         "scalar_tensor" => |call, _| filled(call, call.number(0)?),
         "full" | "full_like" => |call, _| filled(call, call.number(1)?),
         "new_full" => |call, _| filled(call, call.number(2)?),
+        "arange" => counted,
         "fill" | "copy" => |call, _| assigned(call, 1),
         "clone" | "_to_copy" => |call, _| assigned(call, 0),
         "cat" => |call, _| joined(call, false),
         "stack" => |call, _| joined(call, true),
+        "constant_pad_nd" => padded,
         "select_backward" => select_backward,
         "slice_backward" => slice_backward,
         _ => return None,
@@ -42,6 +45,18 @@ fn filled(call: &Signature<'_>, number: Scalar) -> Option<Vec<Loop>> {
     Some(vec![fill(call.result(0)?, number)?])
 }
 
+/// In whole steps from a whole number. The numbers are the end; the start and the end; or those and the step.
+fn counted(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
+    const OPTIONS: usize = 4;
+    let (numbers, result) = (call.args.len().checked_sub(OPTIONS)?, call.result(0)?);
+    let start = if numbers > 1 { call.integer(0)? } else { 0 };
+    let step = if numbers > 2 { call.integer(2)? } else { 1 };
+    let builder = Builder::new(result.sizes());
+    let whole = |number: i64| builder.constant(number.into(), DType::I64);
+    builder.store(result, builder.index(0, &[1]).mul_add(whole(step)?, whole(start)?))?;
+    Some(vec![builder.finish()])
+}
+
 fn assigned(call: &Signature<'_>, from: usize) -> Option<Vec<Loop>> {
     match call.tensor(from) {
         Some(tensor) => Some(vec![copy(call.result(0)?, tensor)?]),
@@ -60,7 +75,18 @@ impl Operand {
         part
     }
 
-    fn selected(&self, axis: usize, index: usize) -> Self {
+    /// The same elements in another shape, if they lie in order.
+    pub(super) fn reshaped(&self, sizes: &[usize]) -> Option<Self> {
+        let in_order = |sizes: &[usize]| {
+            let (mut operand, strides) =
+                (self.clone(), Affine::dense(sizes, 0..sizes.len()).strides);
+            (operand.form.layout.sizes, operand.form.layout.strides) = (sizes.to_vec(), strides);
+            operand
+        };
+        self.form.reads_as(&in_order(self.sizes()).form).then(|| in_order(sizes))
+    }
+
+    pub(super) fn selected(&self, axis: usize, index: usize) -> Self {
         let mut part = self.sliced(axis, index, 1, 1);
         part.form.layout.sizes.remove(axis);
         part.form.layout.strides.remove(axis);
@@ -88,6 +114,21 @@ fn joined(call: &Signature<'_>, on_new_axis: bool) -> Option<Vec<Loop>> {
         }
     }
     Some(loops)
+}
+
+/// The amounts are for both ends of the last axis, and then of the one before. A negative one cuts.
+fn padded(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
+    let (amounts, whole) = (call.integers(1)?, call.result(0)?);
+    let (mut from, mut to) = (call.tensor(0)?.clone(), whole.clone());
+    for (axis, ends) in (0..whole.sizes().len()).rev().zip(amounts.chunks_exact(2)) {
+        let [cut, added] =
+            [-1, 1].map(|sign| [ends[0], ends[1]].map(|end| (sign * end).max(0) as usize));
+        let length =
+            from.sizes()[axis].checked_sub(cut[0] + cut[1]).filter(|&length| length > 0)?;
+        (from, to) = (from.sliced(axis, cut[0], length, 1), to.sliced(axis, added[0], length, 1));
+    }
+    let border = (to != *whole).then(|| fill(whole, call.number(2)?));
+    border.into_iter().chain([copy(&to, &from)]).collect()
 }
 
 /// Zeros, but for the gradient in `part` of the result.

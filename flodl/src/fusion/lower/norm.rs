@@ -1,10 +1,10 @@
-//! Layer norm and RMS norm, which differ only in whether they centre.
+//! Layer norm; RMS norm, which does not centre; and group norm, whose rows are groups of channels.
 
 use super::reduce::way;
 use super::{Rule, Signature};
 use crate::dtype::DType;
 use crate::fusion::loops::{Builder, Fold, Function, Loop, Mask, Val, Way, held_as, mask_of};
-use crate::fusion::program::Operand;
+use crate::fusion::program::{Arg, Operand};
 
 pub(super) fn rule(name: &str) -> Option<Rule> {
     Some(match name {
@@ -27,8 +27,50 @@ pub(super) fn rule(name: &str) -> Option<Rule> {
         "_fused_rms_norm_backward" => {
             |call, _| Rows::new(call, 1, call.optional(4)?, None, call.tensor(3)?)?.backward(call)
         }
+        "native_group_norm" => |call, program| {
+            let of_rows = by_groups(call, 0, 6, &[0, SHAPE, 1, 2, 7], 1)?;
+            rule("native_layer_norm")?(&of_rows, program)
+        },
+        "native_group_norm_backward" => |call, program| {
+            let of_rows = by_groups(call, 1, 8, &[0, 1, SHAPE, 2, 3, 4], 3)?;
+            rule("native_layer_norm_backward")?(&of_rows, program)
+        },
         _ => return None,
     })
+}
+
+/// Stands for the shape of a row, among the positions of arguments.
+const SHAPE: usize = usize::MAX;
+
+/// A group norm's call as a layer norm's, on the axes batch, group, channel within that, and place.
+///
+/// `input` and `groups` are the positions of those arguments, and `args` those of the ones that the layer norm
+/// takes. The results after the first `reshaped` stay as they are.
+fn by_groups<'a>(
+    call: &Signature<'a>,
+    input: usize,
+    groups: usize,
+    args: &[usize],
+    reshaped: usize,
+) -> Option<Signature<'a>> {
+    let (input, groups) = (call.tensor(input)?, usize::try_from(call.integer(groups)?).ok()?);
+    let &[batch, channels, ..] = input.sizes() else { return None };
+    let sizes = [batch, groups, channels / groups, input.numel() / batch / channels];
+    let reshape = |tensor: &Operand| match tensor.sizes() {
+        [_] => tensor.reshaped(&[groups, sizes[2], 1]),
+        shape if shape == input.sizes() => tensor.reshaped(&sizes),
+        _ => Some(tensor.clone()),
+    };
+    let arg = |&at: &usize| match call.args.get(at) {
+        None => Some(Arg::List(sizes[2..].iter().map(|&size| Arg::Number(size.into())).collect())),
+        Some(Arg::Tensor(tensor, usage)) => Some(Arg::Tensor(reshape(tensor)?, *usage)),
+        other => other.cloned(),
+    };
+    let mut results = call.results.clone();
+    for result in results.iter_mut().take(reshaped).flatten() {
+        *result = reshape(result)?;
+    }
+    Some(Signature { args: args.iter().map(arg).collect::<Option<_>>()?, results, ..*call })
 }
 
 struct Rows<'a> {
@@ -93,13 +135,14 @@ impl<'a> Rows<'a> {
 
     /// One loop for each gradient that is wanted. They are joined later, where that fits.
     fn backward(&self, call: &Signature<'_>) -> Option<Vec<Loop>> {
-        let batch = mask_of(0..self.input.sizes().len()) & !self.axes;
         let wanted = (0..3).filter_map(|at| Some((at, call.result(at)?)));
         wanted
             .map(|(at, result)| {
                 let builder = Builder::new(self.input.sizes());
                 let (normal, scale) = self.normalised(&builder)?;
                 let grad = builder.load(call.tensor(0)?)?.to(self.dtype);
+                let batch =
+                    mask_of(0..self.input.sizes().len()) & !builder.broadcast(result)?.at.axes();
                 let value = match at {
                     0 => {
                         let grad = self.weighted(grad, &builder)?;
@@ -107,8 +150,8 @@ impl<'a> Rows<'a> {
                             if self.mean.is_some() { grad - self.average(grad) } else { grad };
                         normal.mul_add(-self.average(grad * normal), centred) * scale
                     }
-                    1 => (grad * normal).reduce(Fold::Sum, batch, Way::Down),
-                    _ => grad.reduce(Fold::Sum, batch, Way::Down),
+                    1 => (grad * normal).reduce(Fold::Sum, batch, way(self.input, batch)),
+                    _ => grad.reduce(Fold::Sum, batch, way(self.input, batch)),
                 };
                 builder.store(result, value)?;
                 Some(builder.finish())

@@ -137,6 +137,12 @@ fn formula(name: &str) -> Option<(Domain, Formula)> {
         "sigmoid" => (Reals, |p| Some(p.sigmoid(p.x(0)?))),
         "silu" => (Reals, |p| p.x(0).map(|x| x * p.sigmoid(x))),
         "gelu" => (Reals, |p| Some(p.x(0)? * normal_below(p, p.x(0)?, p.call.text(1)?)?)),
+        "elu" => (Reals, |p| {
+            let below = (p.x(0)? * p.x(3)?).apply(F::Expm1) * p.x(1)?;
+            Some(below.if_else(p.x(0)?.le(0.0), p.x(0)?) * p.x(2)?)
+        }),
+        "hardsigmoid" => (Reals, |p| p.x(0).map(ramp)),
+        "hardswish" => (Reals, |p| p.x(0).map(|x| x * ramp(x))),
         "softplus" => (Reals, |p| {
             let scaled = p.x(0)? * p.x(1)?;
             Some(
@@ -172,6 +178,11 @@ fn quotient<'a>(p: &Point<'a>) -> Option<Val<'a>> {
         Some(divisor) => p.x(0)? * (1.0 / divisor),
         None => p.x(0)? / p.x(1)?,
     })
+}
+
+/// From 0 at -3 to 1 at 3.
+fn ramp(x: Val<'_>) -> Val<'_> {
+    (x + 3.0).with(Function::Maximum, 0.0).with(Function::Minimum, 6.0) * (1.0 / 6.0)
 }
 
 /// From the nearer end, so that both ends are exact.

@@ -3,12 +3,10 @@
 
 use std::ops::Range;
 
+use super::tiles::{LONGEST_SIDE, Tiles};
 use super::{Rule, Signature};
 use crate::fusion::loops::{Builder, Loop};
 use crate::fusion::program::{Operand, Program};
-
-/// Each element of a window is a load of its own.
-const LONGEST_SIDE: i64 = 3;
 
 pub(super) fn rule(name: &str) -> Option<Rule> {
     Some(match name {
@@ -31,16 +29,16 @@ struct Windows {
 impl Windows {
     /// Down and across. The images are the argument `at`, and the settings follow.
     fn of(call: &Signature<'_>, at: usize, pooled: &Operand) -> Option<[Self; 2]> {
-        let pair = |at| call.integers(at).and_then(|list| Some([*list.first()?, *list.last()?]));
+        let pair = |at| call.pair(at);
         let (sizes, lengths, paddings) = (call.tensor(at)?.sizes(), pair(at + 1)?, pair(at + 3)?);
         let strides = pair(at + 2).unwrap_or(lengths);
         let is_small = lengths.iter().chain(&strides).all(|&side| side <= LONGEST_SIDE);
         (is_small && sizes.len() == 4 && pair(at + 4)? == [1, 1]).then(|| {
             [0, 1].map(|axis| Self {
                 count: pooled.sizes()[2 + axis],
-                length: lengths[axis] as usize,
-                stride: strides[axis] as usize,
-                padding: paddings[axis] as usize,
+                length: lengths[axis],
+                stride: strides[axis],
+                padding: paddings[axis],
                 size: sizes[2 + axis],
             })
         })
@@ -127,7 +125,10 @@ fn backward(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
     let [down, across] = Windows::of(call, 1, grad)?;
     let (steps, width) = ([down.stride, across.stride], across.size);
     if down.tile() && across.tile() {
-        return Some(vec![backward_of_tiles(grad, places, result, steps)?]);
+        return Tiles::new(result, grad)?.fill(|builder, of_tile| {
+            let place = builder.index(0, &[0, 0, steps[0] * width, width, steps[1], 1]);
+            Some(of_tile(grad)?.if_else(of_tile(places)?.eq(place), 0.0))
+        });
     }
     let part = |[ys, xs]: [Range<usize>; 2]| {
         let counts = [ys.len(), xs.len()];
@@ -144,27 +145,4 @@ fn backward(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
         Some(builder.finish())
     };
     grid(down.runs_of_blocks(), across.runs_of_blocks()).into_iter().map(part).collect()
-}
-
-/// With one point for each element of the images, this loop can join those that use the result.
-fn backward_of_tiles(
-    grad: &Operand,
-    places: &Operand,
-    result: &Operand,
-    [high, wide]: [usize; 2],
-) -> Option<Loop> {
-    let mut result = result.clone();
-    let layout = &mut result.form.layout;
-    let (&[batch, channels, height, width], &[n, c, y, x]) =
-        (&layout.sizes[..], &layout.strides[..])
-    else {
-        return None;
-    };
-    layout.sizes = vec![batch, channels, height / high, high, width / wide, wide];
-    layout.strides = vec![n, c, y * high, y, x * wide, x];
-    let builder = Builder::new(result.sizes());
-    let of_window = |whole| Some(builder.read(builder.access(whole, [0, 1, 2, 4])?));
-    let place = builder.index(0, &[0, 0, high * width, width, wide, 1]);
-    builder.store(&result, of_window(grad)?.if_else(of_window(places)?.eq(place), 0.0))?;
-    Some(builder.finish())
 }

@@ -7,9 +7,14 @@ use crate::fusion::Target;
 use crate::fusion::loops::{Builder, Fold, Loop, Mask, Way, axes_of, mask_of};
 use crate::fusion::program::{Operand, Program};
 
+/// libtorch's codes for the reduction of a loss.
+pub(super) const EACH: i64 = 0;
+pub(super) const MEAN: i64 = 1;
+
 pub(super) fn rule(name: &str) -> Option<Rule> {
     Some(match name {
         "sum" | "mean" => |call, _| total(call, Fold::Sum),
+        "mse_loss" => squared_error,
         "amax" => |call, _| total(call, Fold::Max),
         "amin" => |call, _| total(call, Fold::Min),
         _ => return None,
@@ -42,6 +47,16 @@ fn total(call: &Signature<'_>, fold: Fold) -> Option<Vec<Loop>> {
     let keeps_axes = result.sizes().len() == sizes.len();
     let places = (0..sizes.len()).filter(|axis| keeps_axes || axes >> axis & 1 == 0);
     builder.write(builder.access(result, places)?, value);
+    Some(vec![builder.finish()])
+}
+
+fn squared_error(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
+    let (input, result, reduction) = (call.tensor(0)?, call.result(0)?, call.integer(2)?);
+    let (builder, dtype) = (Builder::new(input.sizes()), result.real_dtype()?);
+    let error = call.value(0, dtype, &builder)? - call.value(1, dtype, &builder)?;
+    let axes = if reduction == EACH { 0 } else { mask_of(0..input.sizes().len()) };
+    let total = (error * error).reduce(Fold::Sum, axes, Way::Across);
+    builder.store(result, if reduction == MEAN { total / input.numel() as f64 } else { total })?;
     Some(vec![builder.finish()])
 }
 

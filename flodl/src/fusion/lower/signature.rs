@@ -57,6 +57,12 @@ impl<'a> Signature<'a> {
         self.list(at)?.iter().map(Arg::as_integer).collect()
     }
 
+    /// A setting for two axes, which may be given once for both.
+    pub fn pair(&self, at: usize) -> Option<[usize; 2]> {
+        let list = self.integers(at)?;
+        Some([usize::try_from(*list.first()?).ok()?, usize::try_from(*list.last()?).ok()?])
+    }
+
     pub fn flag(&self, at: usize) -> Option<bool> {
         if let Scalar::Bool(flag) = self.number(at)? { Some(flag) } else { None }
     }

@@ -4,6 +4,8 @@
 //! So a parameter is updated as soon as its gradient is there, or, if all wait for the same norm, by one
 //! kernel for all.
 
+use std::cmp::Reverse;
+
 use crate::fusion::Target;
 use crate::fusion::dependencies::with_allocations;
 use crate::fusion::kernel::Plan;
@@ -26,15 +28,18 @@ pub fn hoist_and_bundle(program: &mut Program, target: &Target) {
             allocated[first] += buffer.bytes;
         }
     }
-    let mut starts: Vec<Start> = Vec::new();
+    let (mut starts, mut is_awaited) = (Vec::<Start>::new(), vec![false; program.nodes.len()]);
     for (at, before) in with_allocations(program, MOST_BYTES + 1).into_iter().enumerate() {
         let (anchor, depth) = before.iter().map(|&earlier| starts[earlier]).max().unwrap_or((0, 0));
         let moves = allocated[at] <= MOST_BYTES && program.nodes[at].is_movable();
         starts.push(if moves { (anchor, depth + 1) } else { (at + 1, 0) });
+        before.into_iter().for_each(|earlier| is_awaited[earlier] = true);
     }
 
-    let mut nodes: Vec<_> = starts.into_iter().zip(std::mem::take(&mut program.nodes)).collect();
-    nodes.sort_by_key(|(start, _)| *start);
+    // What others wait for must not itself wait for the inputs of work that can be late.
+    let kinds = starts.into_iter().zip(is_awaited.into_iter().map(Reverse));
+    let mut nodes: Vec<_> = kinds.zip(std::mem::take(&mut program.nodes)).collect();
+    nodes.sort_by_key(|(kind, _)| *kind);
     for together in nodes.chunk_by(|(a, _), (b, _)| a == b) {
         let first = program.nodes.len();
         for (_, node) in together {

@@ -80,22 +80,33 @@ void enter_fiber() {
   jump(has_begun ? fiber.resume : fiber.entry);
 }
 
-// Neighbouring blocks take their threads in opposite orders, so that a missing barrier shows.
+// Until none of its threads can go on.
+void run_warp(unsigned warp) {
+  for (unsigned before = progress - 1; progress != before && !fault;) {
+    before = progress;
+    for (unsigned lane = 0; lane < 32 && !fault; ++lane) {
+      threadIdx.x = warp * 32 + lane;
+      if (!fibers[threadIdx.x].is_over) take_turn();
+    }
+  }
+}
+
+// Each warp gets as far ahead as it can, and neighbouring blocks start from opposite ends. So a
+// missing barrier shows.
 void run_block() {
   memset(gates, 0, sizeof gates);
   for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
     if (!fibers[threadIdx.x].is_ready) take_turn();
     fibers[threadIdx.x].has_begun = fibers[threadIdx.x].is_over = false;
   }
-  for (bool is_over = false; !is_over && !fault;) {
-    const unsigned before = progress;
-    is_over = true;
-    for (unsigned turn = 0; turn < threads && !fault; ++turn) {
-      threadIdx.x = blockIdx.x % 2 ? turn : threads - 1 - turn;
-      if (!fibers[threadIdx.x].is_over) take_turn();
-      is_over &= fibers[threadIdx.x].is_over;
+  for (unsigned before = progress - 1; progress != before && !fault;) {
+    before = progress;
+    for (unsigned turn = 0; turn < threads / 32; ++turn) {
+      run_warp(blockIdx.x % 2 ? turn : threads / 32 - 1 - turn);
     }
-    if (!fault && progress == before) fault = "some threads wait for others that never come";
+  }
+  for (unsigned thread = 0; thread < threads && !fault; ++thread) {
+    if (!fibers[thread].is_over) fault = "some threads wait for others that never come";
   }
 }
 

@@ -88,7 +88,12 @@ impl Machine for Host {
         let ranges: Vec<_> = pointers.iter().map(range).collect();
         let entry = format!("entry{}", self.numbers[&launch.source]);
         let &Launch { blocks, threads, shared_bytes, .. } = launch;
-        assert!(threads <= 1024 && shared_bytes <= 48 << 10 && ranges.len() <= 512);
+        assert!(
+            threads <= 1024
+                && threads.is_multiple_of(32)
+                && shared_bytes <= 48 << 10
+                && ranges.len() <= 512
+        );
         // SAFETY: those are the symbols' types, each access is checked against the ranges before it is
         // made, and a fault is a constant string.
         let fault = unsafe {

@@ -10,7 +10,7 @@ use crate::nn::{
     BatchNorm2d, Conv2d, Flatten, Layer, LayerNorm, Linear, Lstm, MaxPool2d, Relu, Sequential,
     cross_entropy,
 };
-use crate::optim::{Adam, AdamW, Optimizer, RmsProp, clip_grad_norm};
+use crate::optim::{Adam, AdamW, Optimizer, RmsProp, Sgd, clip_grad_norm};
 use crate::{
     AttentionOptions, DType, Device, INFER, MemoryFormat, Module, Tensor, autocast, no_grad,
 };
@@ -83,6 +83,12 @@ fn recurrent(length: usize, batch: usize, width: usize) -> Result<Task> {
     Ok(Task(model, vec![length, batch, width], batch))
 }
 
+fn deep() -> Result<Task> {
+    let model = (0..30)
+        .try_fold(Sequential::new(), |model, _| Linear::new(8, 8).map(|layer| model.with(layer)));
+    Ok(Task(model?, vec![4, 8], 4))
+}
+
 type Update = Box<dyn FnMut() -> Result<()>>;
 
 /// The default epsilon makes a full step of the rounding error in a gradient that should be zero.
@@ -90,6 +96,17 @@ fn adamw(model: &Sequential) -> Result<Update> {
     let mut optimizer =
         AdamW::builder(model.parameters(), 1e-2).eps(1e-3).weight_decay(0.1).build()?;
     Ok(Box::new(move || optimizer.step()))
+}
+
+fn clipped_adam(model: &Sequential) -> Result<Update> {
+    let mut optimizer = Adam::builder(model.parameters(), 1e-2)
+        .eps(1e-3)
+        .weight_decay(0.1)
+        .amsgrad(true)
+        .build()?;
+    Ok(Box::new(move || {
+        clip_grad_norm(&optimizer.parameters(), 0.1).and_then(|_| optimizer.step())
+    }))
 }
 
 fn nothing(_: &Sequential) -> Result<Update> {
@@ -152,12 +169,12 @@ fn distance(found: &[Tensor], exact: &[Tensor]) -> Result<f64> {
 
 on_each_device! {
     fn training_goes_as_it_does_eagerly(device) {
-        let clipped_adam = |model: &Sequential| -> Result<Update> {
-            let mut optimizer = Adam::builder(model.parameters(), 1e-2).eps(1e-3).weight_decay(0.1).amsgrad(true).build()?;
-            Ok(Box::new(move || clip_grad_norm(&optimizer.parameters(), 0.1).and_then(|_| optimizer.step())))
-        };
         let rmsprop = |model: &Sequential| -> Result<Update> {
             let mut optimizer = RmsProp::builder(model.parameters(), 1e-3).eps(1e-3).momentum(0.5).centered(true).build()?;
+            Ok(Box::new(move || optimizer.step()))
+        };
+        let sgd = |model: &Sequential| -> Result<Update> {
+            let mut optimizer = Sgd::builder(model.parameters(), 0.1).momentum(0.9).nesterov(true).weight_decay(0.1).build()?;
             Ok(Box::new(move || optimizer.step()))
         };
         let skipping = |model: &Sequential| -> Result<Update> {
@@ -167,10 +184,11 @@ on_each_device! {
         };
         let cases = tasks()?.into_iter().map(|task| task.case(DType::F64, device, SMALL, adamw));
         let mut cases = cases.collect::<Result<Vec<_>>>()?;
-        for update in [clipped_adam, rmsprop, skipping] {
+        for update in [clipped_adam, rmsprop, sgd, skipping] {
             cases.push(recurrent(2, 4, 8)?.case(DType::F64, device, H100, update)?);
         }
         run(&cases)?;
+        assert!(cases.iter().flat_map(Case::calls).all(|call| !call.starts_with("_fused_")));
         // A GPU's AdamW takes its rate as an `f32`.
         cases.iter().try_for_each(|case| case.assert_within(1e-7))
     }
@@ -333,17 +351,32 @@ fn recomputing_on_purpose_still_saves_memory() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn updates_that_wait_for_one_norm_share_their_launches() -> Result<()> {
+    let case = deep()?.case(DType::F32, Device::Cpu, H100, clipped_adam)?;
+    assert!(kernels_with(&case, "_fused_adam_").len() <= 3, "{}", case.fused);
+    let cases = [case];
+    run(&cases)?;
+    cases[0].assert_within(1e-5)
+}
+
 #[cfg(feature = "cuda")]
 #[test]
 fn every_kind_of_kernel_compiles() -> Result<()> {
+    use crate::fusion::{Fused, gpu::builder, trace};
+
     let cases = [
         transformer(1, [2, 12, 256], 20_000)?.case(DType::BF16, Device::Cpu, SMALL, adamw)?,
         convnet(4, 8, 6, MemoryFormat::Contiguous)?.case(DType::F64, Device::Cpu, H100, nothing)?,
         recurrent(2, 4, 8)?.case(DType::F16, Device::Cpu, H100, nothing)?,
+        deep()?.case(DType::F32, Device::Cpu, H100, clipped_adam)?,
     ];
-    let kernels = cases.iter().flat_map(|case| case.fused.kernels());
+    let vast = Tensor::ones(&[1 << 16], Default::default())?.expand(&[1 << 15, 1 << 16])?;
+    let (_sums, traced) = trace(Device::Cpu, super::SITE, || vast.sum(1))?;
+    let vast = Fused::new(traced, &H100).unwrap();
+    assert!(vast.kernels()[0].source.contains("using Index = u64"));
+
+    let kernels = cases.iter().map(|case| &case.fused).chain([&vast]).flat_map(Fused::kernels);
     let capabilities = [(9, 0), (7, 5)].into_iter().cycle();
-    kernels
-        .zip(capabilities)
-        .try_for_each(|(kernel, capability)| crate::fusion::gpu::builder(kernel).check(capability))
+    kernels.zip(capabilities).try_for_each(|(kernel, capability)| builder(kernel).check(capability))
 }

@@ -3,9 +3,12 @@
 use super::{Case, Dice, H100, SITE, SMALL, on_each_device, run};
 use crate::error::Result;
 use crate::fusion::{Fused, Target, trace};
-use crate::nn::{CrossEntropyLoss, Reduction, cross_entropy};
+use crate::nn::{CrossEntropyLoss, MseLoss, Reduction, cross_entropy, mse_loss};
 use crate::raw::aten;
-use crate::{BatchNormOptions, DType, Device, ErrorKind, MemoryFormat, PoolOptions, Tensor};
+use crate::{
+    BatchNormOptions, DType, Device, ErrorKind, Interpolation, MemoryFormat, Pad, PoolOptions,
+    Tensor,
+};
 
 type Function = fn(&[Tensor]) -> Result<Tensor>;
 
@@ -98,12 +101,21 @@ const POINTWISE: &[(&str, Function)] = functions! { |x, y|
     (x * 30)?.sigmoid()? + y.silu()?;
     (x * 4)?.gelu()? + y.gelu_tanh()?;
     (x * 30)?.gelu_tanh();
+    x.elu(0.5)? + y.selu()?;
+    x * Tensor::arange(7, -121, -2, x.options())?;
+    x.pad(&[2, -3, 1, 0], Pad::Constant(0.5));
+    MseLoss::default().reduction(Reduction::None).forward(x, &y.expand_as(x)?)? * mse_loss(&x.sin()?, x)?;
     x.masked_fill(&x.ge(y)?.logical_or(&x.le(-1)?)?, 3);
     x.ne(y)?.logical_and(&x.gt(0)?.logical_not()?)?.bitwise_not()?.where_cond(x, y);
     x.detach()?.log()?.isnan()?.to_dtype(DType::U8)?.eq(1)?.where_cond(x, y);
     x.detach()?.log()?.relu()?.maximum(&y.detach()?);
     (((x * 100)?.to_dtype(DType::I32)? * 3)? - 1)?.to_dtype(DType::I8)?.to_dtype(x.dtype());
     aten!("native_dropout_backward", x.detach()?, y.expand_as(x)?.gt(0)?, 1.25);
+};
+
+/// libtorch's sixth is an `f32` whatever the dtype.
+const HARD: &[(&str, Function)] = functions! { |x, y|
+    (x * 3)?.hardswish()? + (y * 3)?.hardsigmoid()?;
 };
 
 const REDUCING: &[(&str, Function)] = functions! { |x, y|
@@ -137,6 +149,9 @@ const IMAGES: &[(&str, Function)] = functions! { |x, y|
     batch_norm(&x.to_format(MemoryFormat::ChannelsLast)?, y)?.relu();
     x.batch_norm(true, BatchNormOptions::default());
     crate::no_grad(|| x.batch_norm(false, BatchNormOptions::default().affine(Some((y, y))).running(Some((&y.sin()?, &positive(y)?)))));
+    x.group_norm(4, Some(y), Some(&y.cos()?), 1e-5)?.silu();
+    x.group_norm(1, None, None, 1e-5);
+    x.avg_pool2d([2, 3])?.interpolate(&[4, 6], Interpolation::Nearest, false);
     x.max_pool2d(2);
     x.to_format(MemoryFormat::ChannelsLast)?.relu()?.max_pool2d([2, 3]);
 };
@@ -165,6 +180,7 @@ on_each_device! {
     fn pointwise_operators(device) {
         let mut all = cases(POINTWISE, &[&[5, 64], &[64]], &[DType::F64, DType::BF16], device, H100)?;
         all.extend(cases(&POINTWISE[15..20], &[&[3, 7], &[3, 1]], &[DType::F32, DType::F16], device, H100)?);
+        all.extend(cases(HARD, &[&[5, 64], &[64]], &[DType::F32], device, H100)?);
         check(&all, &[])
     }
 
@@ -181,7 +197,7 @@ on_each_device! {
         check(&cases(CLASSES, &[&[33, 5], &[33]], &[DType::F64], device, H100)?, &[])
     }
 
-    fn batch_norm_and_pooling(device) {
+    fn operators_on_images(device) {
         let mut all = cases(IMAGES, &[&[3, 8, 4, 6], &[8]], &[DType::F64], device, H100)?;
         all.extend(cases(OVERLAPPING, &[&[2, 4, 8, 7], &[]], &[DType::F64], device, H100)?);
         all.extend(cases(&IMAGES[..2], &[&[9, 2, 32, 36], &[2]], &[DType::F32], device, SMALL)?);

@@ -67,6 +67,7 @@ const IN_PLACE: &[Move] = &[
     |x, y, _| y.sub_(x).map(|()| y.clone()),
     |x, y, _| x.copy_(y).map(|()| y.clone()),
     |x, y, _| y.copy_(x).map(|()| x.clone()),
+    |x, y, _| x.flip(&[0])? - x.add_(y).and_then(|()| x.flip(&[0]))?,
     |x, y, _| x.relu_().map(|()| y.clone()),
     |x, y, _| x.select(0, 1)?.fill_(0.25).map(|()| y.clone()),
     |x, _, _| x.narrow(-1, 0, 2)?.mul_(x.narrow(-1, 2, 2)).map(|()| x.clone()),
