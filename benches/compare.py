@@ -15,7 +15,10 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 
 # Each of flodl's modes, and the PyTorch mode that it is compared with.
-RIVALS = {"cuda": {"eager": "eager", "compiled": "graph", "fused": "compile-graph"}, "cpu": {"eager": "eager"}}
+RIVALS = {
+    "cuda": {"eager": "eager", "compiled": "graph", "fused": "compile-graph"},
+    "cpu": {"eager": "eager"},
+}
 
 WORKLOADS = {
     "cuda": ["mlp", "convnet", "recurrent", "char-gpt", "gpt2", "resnet50"],
