@@ -1,10 +1,24 @@
 //! Built shims in the per-user cache. Cargo runs the build script anew for each profile, for `check`
 //! and for each project, and compiling the shim takes a minute.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::process::Command;
+
+/// The variables that change what GCC or Clang makes of the same arguments.
+const COMPILER_VARIABLES: [&str; 5] =
+    ["COMPILER_PATH", "CPATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "LIBRARY_PATH"];
+
+/// What matters of a compiler's command. It also has Cargo's variables, which differ between builds.
+pub fn essence(command: &Command) -> Vec<&OsStr> {
+    let settings =
+        command.get_envs().filter(|(name, _)| COMPILER_VARIABLES.iter().any(|known| name == known));
+    let settings = settings.flat_map(|(name, value)| [name, value.unwrap_or_default()]);
+    [command.get_program()].into_iter().chain(command.get_args()).chain(settings).collect()
+}
 
 /// The place of one built file.
 pub struct Slot(PathBuf);

@@ -7,7 +7,7 @@ use std::{fs, io, thread};
 use crate::Result;
 use crate::cache_folder::cache_folder;
 use crate::libtorch::Libtorch;
-use crate::reuse::Slot;
+use crate::reuse::{Slot, essence};
 
 pub struct Compiler(cc::Tool);
 
@@ -61,7 +61,7 @@ impl Compiler {
         let compiler = self.0.to_command().arg("--version").output().ok()?.stdout;
         let library = fs::metadata(libtorch.library("torch_cpu")).ok()?;
         let library = (library.len(), library.modified().ok()?);
-        let recipe = (format!("{command:?}"), compiler, library, include_str!("shim.rs"));
+        let recipe = (essence(command), compiler, library, include_str!("shim.rs"));
         Slot::new(&cache_folder()?.join("shims"), recipe, Path::new("csrc")).ok()
     }
 

@@ -179,3 +179,16 @@ fn a_built_shim_is_reused_only_for_the_same_recipe_and_sources() {
     write(&sources.join("cuda/a.hpp"), "two");
     assert!(!slot("-O2").fetch(&fetched));
 }
+
+#[test]
+fn a_shim_is_reused_whatever_cargo_sets_but_not_for_other_flags_or_headers() {
+    let command = |flag: &str, variable: &str, value: &str| {
+        let mut command = std::process::Command::new("c++");
+        command.arg(flag).env(variable, value);
+        command
+    };
+    let same = |a, b| reuse::essence(&a) == reuse::essence(&b);
+    assert!(same(command("-O2", "OUT_DIR", "a"), command("-O2", "OUT_DIR", "b")));
+    assert!(!same(command("-O2", "OUT_DIR", "a"), command("-O3", "OUT_DIR", "a")));
+    assert!(!same(command("-O2", "CPATH", "a"), command("-O2", "CPATH", "b")));
+}
