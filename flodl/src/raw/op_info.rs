@@ -36,7 +36,7 @@ impl OpInfo {
     pub fn name(&self) -> &str {
         // SAFETY: the name is a C string that lives as long as the operator.
         let name = unsafe { CStr::from_ptr(self.0.name) }.to_str().unwrap_or_default();
-        name.strip_prefix("aten::").unwrap_or(name)
+        name.strip_prefix("aten::").or(name.strip_prefix("flodl::")).unwrap_or(name)
     }
 
     pub fn is_random(&self) -> bool {

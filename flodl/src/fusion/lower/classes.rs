@@ -9,10 +9,15 @@ use crate::fusion::loops::{Builder, Fold, Function, Loop, Mask, Val, Way, held_a
 use crate::fusion::program::{Operand, Program};
 use crate::raw::{Form, Layout};
 
+/// The second axis of `[samples, classes]`.
+const CLASSES: Mask = 0b10;
+
 pub(super) fn rule(name: &str) -> Option<Rule> {
     Some(match name {
         "_softmax" | "_log_softmax" => softmax,
         "_softmax_backward_data" | "_log_softmax_backward_data" => softmax_backward,
+        "log_probability" => log_probability,
+        "log_probability_backward" => log_probability_backward,
         "nll_loss_forward" => loss,
         "nll_loss_backward" => loss_backward,
         _ => return None,
@@ -25,18 +30,32 @@ fn class_axis(call: &Signature<'_>, at: usize, rows: &Operand) -> Option<Mask> {
     (way(rows, axis) == Way::Across).then_some(axis)
 }
 
+/// The parts of a softmax, whose result has `dtype`.
+struct Odds<'a> {
+    lowered: Val<'a>,
+    each: Val<'a>,
+    total: Val<'a>,
+}
+
+impl<'a> Odds<'a> {
+    fn new(x: Val<'a>, axis: Mask, dtype: DType) -> Self {
+        let lowered = x - x.reduce(Fold::Max, axis, Way::Across);
+        let each = exp(lowered, dtype);
+        Self { lowered, each, total: each.reduce(Fold::Sum, axis, Way::Across) }
+    }
+
+    fn logarithm(&self) -> Val<'a> {
+        self.lowered - self.total.apply(Function::Log)
+    }
+}
+
 fn softmax(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
     let (input, result) = (call.tensor(0)?, call.result(0)?);
     let (axis, builder) = (class_axis(call, 1, input)?, Builder::new(input.sizes()));
-    let x = builder.load(input)?;
-    let lowered = x - x.reduce(Fold::Max, axis, Way::Across);
-    let odds = exp(lowered, result.real_dtype()?);
-    let total = odds.reduce(Fold::Sum, axis, Way::Across);
+    let odds = Odds::new(builder.load(input)?, axis, result.real_dtype()?);
     let is_log = call.name == "_log_softmax";
-    builder.store(
-        result,
-        if is_log { lowered - total.apply(Function::Log) } else { odds * (1.0 / total) },
-    )?;
+    builder
+        .store(result, if is_log { odds.logarithm() } else { odds.each * (1.0 / odds.total) })?;
     Some(vec![builder.finish()])
 }
 
@@ -49,6 +68,44 @@ fn softmax_backward(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> 
         _ => exp(y, result.real_dtype()?).mul_add(-grad.reduce(Fold::Sum, axis, Way::Across), grad),
     };
     builder.store(result, value)?;
+    Some(vec![builder.finish()])
+}
+
+/// Whether this point of a loop over `[samples, classes]` is that of the label, where that `counts`.
+fn is_at<'a>(
+    label: Val<'a>,
+    counts: Val<'a>,
+    classes: usize,
+    builder: &'a Builder,
+) -> Option<Val<'a>> {
+    let label = label.checked(!counts | (label.ge(0.0) & label.lt(classes as f64)));
+    let label = label.if_else(counts, -1.0).to(DType::I32);
+    (classes < 1 << 31).then(|| builder.index(0, &[0, 1]).eq(label))
+}
+
+/// The logits' log-softmax, and whether this point is the label's.
+fn labelled<'a>(call: &Signature<'_>, builder: &'a Builder) -> Option<(Val<'a>, Val<'a>)> {
+    let (logits, labels) = (call.tensor(0)?, call.tensor(1)?);
+    let dtype = logits.real_dtype()?;
+    let logarithm = Odds::new(builder.load(logits)?, CLASSES, dtype).logarithm().to(dtype);
+    let always = builder.constant(true.into(), DType::Bool)?;
+    Some((logarithm, is_at(builder.load(labels)?, always, logits.sizes()[1], builder)?))
+}
+
+fn log_probability(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
+    let builder = Builder::new(call.tensor(0)?.sizes());
+    let (logarithm, is_label) = labelled(call, &builder)?;
+    let picked = logarithm.if_else(is_label, 0.0).reduce(Fold::Sum, CLASSES, Way::Across);
+    builder.store(call.result(0)?, picked)?;
+    Some(vec![builder.finish()])
+}
+
+fn log_probability_backward(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
+    let logits = call.tensor(0)?;
+    let builder = Builder::new(logits.sizes());
+    let ((logarithm, is_label), grad) = (labelled(call, &builder)?, builder.load(call.tensor(2)?)?);
+    let probability = exp(logarithm, logits.real_dtype()?);
+    builder.store(logits, probability.mul_add(-grad, grad.if_else(is_label, 0.0)))?;
     Some(vec![builder.finish()])
 }
 
@@ -65,7 +122,7 @@ impl<'a> Labels<'a> {
     fn new(call: &'a Signature<'_>, at: usize) -> Option<Self> {
         let &[_, classes] = call.tensor(at)?.sizes() else { return None };
         let (reduction, ignored) = (call.integer(at + 3)?, call.integer(at + 4)?);
-        let labels = call.tensor(at + 1).filter(|_| call.is_unset(at + 2) && classes < 1 << 31)?;
+        let labels = call.tensor(at + 1).filter(|_| call.is_unset(at + 2))?;
         Some(Self { labels, classes, reduction, ignored })
     }
 
@@ -78,8 +135,7 @@ impl<'a> Labels<'a> {
     /// Whether this point of a loop over the scores is that of a label that counts.
     fn is_here<'b>(&self, builder: &'b Builder) -> Option<Val<'b>> {
         let (label, counts) = self.load(builder)?;
-        let label = label.checked(!counts | (label.ge(0.0) & label.lt(self.classes as f64)));
-        Some(builder.index(0, &[0, 1]).eq(label.if_else(counts, -1.0).to(DType::I32)))
+        is_at(label, counts, self.classes, builder)
     }
 }
 
@@ -94,7 +150,7 @@ fn loss(call: &Signature<'_>, program: &mut Program) -> Option<Vec<Loop>> {
     };
     let table = Builder::new(scores.sizes());
     let picked = table.load(scores)?.if_else(labels.is_here(&table)?, 0.0);
-    table.write(table.access(&losses, [0])?, -picked.reduce(Fold::Sum, 0b10, Way::Across));
+    table.write(table.access(&losses, [0])?, -picked.reduce(Fold::Sum, CLASSES, Way::Across));
 
     // The backward pass needs the count and not the loss, so each has a loop of its own.
     let column = Builder::new(&[samples]);

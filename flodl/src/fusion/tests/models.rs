@@ -2,17 +2,18 @@
 
 use std::rc::Rc;
 
-use super::{Case, Dice, H100, SMALL, on_each_device, run};
+use super::{Case, Dice, H100, SITE, SMALL, on_each_device, run};
 use crate::error::Result;
-use crate::fusion::Target;
+use crate::fusion::loops::Loop;
 use crate::fusion::schedule::{MAIN, peak_bytes};
+use crate::fusion::{Fused, Target};
 use crate::nn::{
-    BatchNorm2d, Conv2d, Flatten, Layer, LayerNorm, Linear, Lstm, MaxPool2d, Relu, Sequential,
-    cross_entropy,
+    BatchNorm2d, Conv2d, Flatten, Layer, LayerNorm, Linear, Lstm, MaxPool2d, Reduction, Relu,
+    Sequential, blocks, cross_entropy,
 };
 use crate::optim::{Adam, AdamW, Optimizer, RmsProp, Sgd, clip_grad_norm};
 use crate::{
-    AttentionOptions, DType, Device, INFER, MemoryFormat, Module, Tensor, autocast, no_grad,
+    AttentionOptions, DType, Device, INFER, MemoryFormat, Module, Tensor, autocast, bf16, no_grad,
 };
 
 #[derive(Module)]
@@ -251,7 +252,7 @@ fn a_transformer_keeps_only_its_products_and_attention() -> Result<()> {
         call.ends_with("mm") || call.contains("attention") || *call == "_foreach_add_"
     };
     assert!(case.calls().iter().all(is_expected), "{}", case.fused);
-    let scores = 4 * 64 * 4096 * size_of::<crate::bf16>();
+    let scores = 4 * 64 * 4096 * size_of::<bf16>();
     let mut loss =
         case.fused.program.nodes.iter().filter(|node| node.operators.contains(&"_log_softmax"));
     assert!(
@@ -270,6 +271,32 @@ fn a_transformer_keeps_only_its_products_and_attention() -> Result<()> {
         kernels_with(&case, "gelu_backward").iter().all(|operators| operators.contains(&"sum"))
     );
     Ok(())
+}
+
+#[test]
+fn a_loss_in_blocks_is_one_kernel_that_reads_the_logits_and_writes_over_them() -> Result<()> {
+    let (samples, classes, mut dice) = (64, 20_000, Dice::new(8));
+    let head = dice.tensor(&[8, classes], DType::F32, Device::Cpu)?.with_grad()?;
+    let x = dice.tensor(&[samples, 8], DType::F32, Device::Cpu)?;
+    let labels = x.argmax(1)?;
+    let cases = [Case::new("", Device::Cpu, H100, move || {
+        head.clear_grad();
+        let loss = autocast(DType::BF16, || {
+            blocks::cross_entropy(&x.matmul(&head)?, &labels, 16, Reduction::Mean, 3, SITE)
+        })?;
+        loss.backward().map(|()| vec![loss, head.grad().unwrap()])
+    })?];
+    let (Fused { program, .. }, logits) = (&cases[0].fused, samples * classes * size_of::<bf16>());
+    let accesses = program.nodes.iter().flat_map(|node| node.loops()).flat_map(Loop::accesses);
+    let large =
+        accesses.map(|access| access.buffer).filter(|&at| program.buffers[at].bytes >= logits);
+    assert!(
+        matches!(Vec::from_iter(large)[..], [read, written] if read == written),
+        "{}",
+        cases[0].fused
+    );
+    run(&cases)?;
+    cases[0].assert_within(2e-2)
 }
 
 #[test]
@@ -363,7 +390,7 @@ fn updates_that_wait_for_one_norm_share_their_launches() -> Result<()> {
 #[cfg(feature = "cuda")]
 #[test]
 fn every_kind_of_kernel_compiles() -> Result<()> {
-    use crate::fusion::{Fused, gpu::builder, trace};
+    use crate::fusion::{gpu::builder, trace};
 
     let cases = [
         transformer(1, [2, 12, 256], 20_000)?.case(DType::BF16, Device::Cpu, SMALL, adamw)?,
@@ -372,7 +399,7 @@ fn every_kind_of_kernel_compiles() -> Result<()> {
         deep()?.case(DType::F32, Device::Cpu, H100, clipped_adam)?,
     ];
     let vast = Tensor::ones(&[1 << 16], Default::default())?.expand(&[1 << 15, 1 << 16])?;
-    let (_sums, traced) = trace(Device::Cpu, super::SITE, || vast.sum(1))?;
+    let (_sums, traced) = trace(Device::Cpu, SITE, || vast.sum(1))?;
     let vast = Fused::new(traced, &H100).unwrap();
     assert!(vast.kernels()[0].source.contains("using Index = u64"));
 

@@ -1,6 +1,6 @@
 //! Losses over classes.
 
-use super::losses;
+use super::{blocks, losses};
 use crate::error::{Result, Site, ensure};
 use crate::raw::aten;
 use crate::tensor::{Tensor, Valid};
@@ -11,6 +11,10 @@ losses! {
     /// `target` holds `i64` labels `[batch, ...]`, or probabilities with the logits' shape. A label
     /// out of range is an error on the CPU, and on a GPU a device fault unless
     /// [`set_check_indices`](crate::cuda::set_check_indices) is on.
+    ///
+    /// Logits `[batch, classes]` of more than 256 MiB, with labels and neither weights nor smoothing,
+    /// need next to no memory beside their own: if you keep no handle to them, their gradient takes
+    /// their place. They must not be changed in place before the backward pass.
     ///
     /// ```
     /// # use flodl::{Tensor, nn::{CrossEntropyLoss, cross_entropy}};
@@ -32,6 +36,9 @@ losses! {
         let Self { reduction, weight, ignore_index, label_smoothing: share } = loss;
         ensure!((0.0..=1.0).contains(&share), site, InvalidArgument, "the smoothing is {share}, not 0 to 1");
         check_labels(logits, target, ignore_index, site)?;
+        if let Some(rows) = blocks::rows(logits, target).filter(|_| weight.is_none() && share == 0.0) {
+            return blocks::cross_entropy(logits, target, rows, reduction, ignore_index, site);
+        }
         aten!(site => "cross_entropy_loss", logits, target, weight, reduction, ignore_index, share)
     }
 

@@ -1,5 +1,6 @@
 //! Losses. Each is a function with PyTorch's defaults, and a struct of settings for the rest.
 
+pub(crate) mod blocks;
 mod classes;
 mod ctc;
 mod pointwise;
