@@ -20,6 +20,16 @@ pub(crate) struct Program {
     pub(super) nodes: Vec<Node>,
     /// For each mark of a span, the position of the first node after it.
     pub(super) marks: Vec<usize>,
+    pub(super) windings: Vec<Winding>,
+}
+
+/// A generator's state is saved or restored, as it is for a checkpoint's second run.
+pub(super) struct Winding {
+    /// How many calls that draw random numbers come first. No pass drops one, or changes their order.
+    pub draws: usize,
+    pub generator: GeneratorHandle,
+    /// The earlier winding whose state it restores. With none, it saves.
+    pub back_to: Option<usize>,
 }
 
 impl Program {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::Fused;
 use super::kernel::{Launch, Pointer};
-use super::program::{Arg, BufferId, Call, Operand, Program, Role};
+use super::program::{Arg, BufferId, Call, Operand, Program, Role, Winding};
 use super::schedule::{MAIN, Step};
 use crate::error::{ErrorKind, Result, Site, ensure};
 use crate::raw::switch::Switch;
@@ -30,6 +30,9 @@ pub(super) trait Machine {
 pub(super) struct Memory<'a> {
     program: &'a Program,
     made: Vec<Option<(Handle, WeakStorage)>>,
+    draws: usize,
+    /// For each winding so far, the generator's state after it.
+    states: Vec<Handle>,
 }
 
 impl Fused {
@@ -87,6 +90,7 @@ impl Fused {
             }
         }
         match (node.as_call(), self.launches.get(&at)) {
+            (Some(call), _) if call.op.is_random() => memory.draw(call, node.site),
             (Some(call), _) => memory.call(call, node.site),
             (None, Some(launch)) => {
                 let pointers =
@@ -120,7 +124,8 @@ impl ToValue for Bound<'_> {
 
 impl<'p> Memory<'p> {
     pub fn new(program: &'p Program) -> Self {
-        Self { program, made: program.buffers.iter().map(|_| None).collect() }
+        let made = program.buffers.iter().map(|_| None).collect();
+        Self { program, made, draws: 0, states: Vec::new() }
     }
 
     /// Gives the tensors that the traced step left behind the memory that this run wrote to.
@@ -172,6 +177,25 @@ impl<'p> Memory<'p> {
             })
         };
         args.iter().map(bind).collect()
+    }
+
+    fn draw(&mut self, call: &Call, site: Site) -> Result<()> {
+        self.wind(site)?;
+        self.call(call, site)?;
+        self.draws += 1;
+        self.wind(site)
+    }
+
+    /// Does the windings that are due.
+    fn wind(&mut self, site: Site) -> Result<()> {
+        let rest = &self.program.windings[self.states.len()..];
+        for Winding { generator, back_to, .. } in
+            rest.iter().take_while(|next| next.draws <= self.draws)
+        {
+            back_to.map_or(Ok(()), |saved| generator.set_state(&self.states[saved], site))?;
+            self.states.push(generator.state(site)?);
+        }
+        Ok(())
     }
 
     fn call(&mut self, call: &Call, site: Site) -> Result<()> {

@@ -4,12 +4,12 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use super::program::{Arg, Buffer, BufferId, Call, Node, Operand, Program, Role, Work};
+use super::program::{Arg, Buffer, BufferId, Call, Node, Operand, Program, Role, Winding, Work};
 use crate::device::Device;
 use crate::error::{Result, Site};
 use crate::raw::observe::{Event, Observer, Watch};
 use crate::raw::switch::{self, Switch};
-use crate::raw::{Form, Handle, OpInfo, Use, Value, View, WeakStorage, aten};
+use crate::raw::{Form, GeneratorHandle, Handle, OpInfo, Use, Value, View, WeakStorage, aten};
 
 /// These change how a tensor reads memory, which its next use shows, and no element.
 const REFORMING: [&str; 7] =
@@ -25,9 +25,17 @@ pub(crate) fn trace<R>(
     body: impl FnOnce() -> Result<R>,
 ) -> Result<(R, Traced)> {
     let tracer = Rc::new(RefCell::new(Tracer {
-        program: Program { device, buffers: Vec::new(), nodes: Vec::new(), marks: Vec::new() },
+        program: Program {
+            device,
+            buffers: Vec::new(),
+            nodes: Vec::new(),
+            marks: Vec::new(),
+            windings: Vec::new(),
+        },
         known: HashMap::new(),
         running: None,
+        draws: 0,
+        states: HashMap::new(),
         switches: switch::shared_positions(),
         obstacle: None,
     }));
@@ -43,6 +51,9 @@ struct Tracer {
     /// By the storage's identity, which the buffer keeps from being reused.
     known: HashMap<usize, BufferId>,
     running: Option<Call>,
+    draws: usize,
+    /// The winding that saved each of the generators' states, by its storage's identity.
+    states: HashMap<usize, (usize, Handle)>,
     switches: u32,
     obstacle: Option<String>,
 }
@@ -55,6 +66,18 @@ impl Observer for Tracer {
             Event::Call(op, values) => self.begin(op, values, site)?,
             Event::Return(values) => self.end(values, site),
             Event::Mark => self.program.marks.push(self.program.nodes.len()),
+            Event::StateSaved(generator, state) => {
+                let saved = (self.program.windings.len(), state.clone());
+                self.states.insert(state.facts().storage, saved);
+                self.wind(generator, None);
+            }
+            Event::StateRestored(generator, state) => {
+                match self.states.get(&state.facts().storage) {
+                    Some(&(winding, _)) => self.wind(generator, Some(winding)),
+                    None => self
+                        .object(format!("it sets a generator to a state from before it ({site})")),
+                }
+            }
             Event::Errand(_) => self.object(format!("it has a collective ({site})")),
             Event::HostWork(work) => self.object(format!("it {work} ({site})")),
             _ => {}
@@ -66,6 +89,14 @@ impl Observer for Tracer {
 impl Tracer {
     fn object(&mut self, obstacle: String) {
         self.obstacle.get_or_insert(obstacle);
+    }
+
+    fn wind(&mut self, generator: &GeneratorHandle, back_to: Option<usize>) {
+        self.program.windings.push(Winding {
+            draws: self.draws,
+            generator: generator.clone(),
+            back_to,
+        });
     }
 
     fn begin(&mut self, op: &'static OpInfo, values: &[Value<'_>], site: Site) -> Result<()> {
@@ -157,6 +188,7 @@ impl Tracer {
             .map(|place| self.operand(place.filter(|&at| !is_constant(at))?, Role::Kept, site))
             .collect();
         call.makes = (first_new..self.program.buffers.len()).collect();
+        self.draws += usize::from(call.op.is_random());
         let writes = call.writes_in_place() && !REFORMING.contains(&call.stem());
         if writes || call.has_effects() || !call.makes.is_empty() {
             let (operators, position) = (vec![call.stem()], self.program.nodes.len());

@@ -65,16 +65,18 @@ impl GeneratorHandle {
     pub fn state(&self, site: Site) -> Result<Handle> {
         let (_no_capture, mut state) = (cuda::exclude_captures(), ptr::null_mut());
         // SAFETY: the generator is alive, and success gives a count on a tensor.
-        unsafe {
+        let state = unsafe {
             check((loaded().generator_state)(self.0, &mut state), site)?;
-            Ok(Handle::adopt(state).expect("a state is a tensor"))
-        }
+            Handle::adopt(state).expect("a state is a tensor")
+        };
+        observe::report(site, Event::StateSaved(self, &state)).map(|()| state)
     }
 
     pub fn set_state(&self, state: &Handle, site: Site) -> Result<()> {
         let _no_capture = cuda::exclude_captures();
         // SAFETY: both are alive, and libtorch checks the state.
-        unsafe { check((loaded().generator_set_state)(self.0, state.as_ptr()), site) }
+        unsafe { check((loaded().generator_set_state)(self.0, state.as_ptr()), site) }?;
+        observe::report(site, Event::StateRestored(self, state))
     }
 
     pub fn id(&self) -> usize {

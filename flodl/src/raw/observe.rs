@@ -11,7 +11,9 @@ use std::rc::Rc;
 use flodl_sys::{flodl_observer, flodl_op, flodl_value};
 
 use super::cuda::race;
-use super::{Handle, OpInfo, Use, Value, callback, library, loaded, profiler, slice};
+use super::{
+    GeneratorHandle, Handle, OpInfo, Use, Value, callback, library, loaded, profiler, slice,
+};
 use crate::error::{Result, Site};
 use crate::on_drop::OnDrop;
 
@@ -34,6 +36,10 @@ pub enum Event<'a> {
     Errand(&'a Rc<dyn Errand>),
     /// A capture has a new mark, at which a replay can record an event.
     Mark,
+    /// This generator's state has been saved as this tensor.
+    StateSaved(&'a GeneratorHandle, &'a Handle),
+    /// This generator has been set to that state.
+    StateRestored(&'a GeneratorHandle, &'a Handle),
 }
 
 /// What the host must do around each launch of a graph.

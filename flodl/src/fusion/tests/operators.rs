@@ -1,13 +1,16 @@
 //! Each rule, forward and backward, and each shape of kernel.
 
+use std::rc::Rc;
+
 use super::{Case, Dice, H100, SITE, SMALL, on_each_device, run};
+use crate::autograd::checkpoint;
 use crate::error::Result;
 use crate::fusion::{Fused, Target, trace};
-use crate::nn::{CrossEntropyLoss, MseLoss, Reduction, cross_entropy, mse_loss};
+use crate::nn::{CrossEntropyLoss, MseLoss, Reduction, blocks, cross_entropy, mse_loss};
 use crate::raw::aten;
 use crate::{
-    BatchNormOptions, DType, Device, ErrorKind, Interpolation, MemoryFormat, Pad, PoolOptions,
-    Tensor,
+    BatchNormOptions, DType, Device, ErrorKind, Generator, Interpolation, MemoryFormat, Pad,
+    PoolOptions, Tensor,
 };
 
 type Function = fn(&[Tensor]) -> Result<Tensor>;
@@ -134,6 +137,8 @@ const CLASSES: &[(&str, Function)] = functions! { |x, y|
     CrossEntropyLoss::default().ignore_index(-1).label_smoothing(0.1).forward(x, &labels(y, 5)?);
     CrossEntropyLoss::default().ignore_index(2).reduction(Reduction::Sum).forward(x, &labels(y, 5)?.clamp_min(0)?);
     CrossEntropyLoss::default().ignore_index(-1).reduction(Reduction::None).forward(x, &labels(y, 5)?);
+    blocks::cross_entropy(x, &labels(y, 5)?, 8, Reduction::Mean, -1, SITE);
+    blocks::cross_entropy(&x.sin()?, &labels(y, 5)?, 8, Reduction::None, -1, SITE);
 };
 
 fn batch_norm(x: &Tensor, y: &Tensor) -> Result<Tensor> {
@@ -224,6 +229,21 @@ on_each_device! {
         check(&[pooling, chain], &["flip"])
     }
 
+    fn a_checkpoint_draws_the_same_numbers_again(device) {
+        let (x, generator) = (Dice::new(5).tensor(&[64], DType::F64, device)?.with_grad()?, Rc::new(Generator::new(device, 5)?));
+        let scoped = generator.clone();
+        let step = move || {
+            x.clear_grad();
+            let y = scoped.scope(|| checkpoint([&x], |[x]| x.dropout(0.5, true)?.sin())?.dropout(0.5, true))?;
+            y.sum(..)?.backward()?;
+            Ok(vec![y, x.grad().unwrap()])
+        };
+        let (case, start) = (Case::new("checkpoint", device, H100, step.clone())?, generator.handle.state(SITE)?);
+        let cases = [Case { expected: step().and_then(|_| step())?, ..case }];
+        generator.handle.set_state(&start, SITE)?;
+        check(&cases, &["bernoulli_"])
+    }
+
     fn what_has_no_rule_stays_with_libtorch(device) {
         const LEFT: &[(&str, Function)] = functions! { |x, y|
             x.softmax(0)?.tanh();
@@ -259,6 +279,9 @@ fn a_step_that_cannot_be_written_down_says_why() -> Result<()> {
         Ok::<_, crate::Error>(Fused::new(trace(Device::Cpu, SITE, step)?.1, &H100).err().unwrap())
     };
     assert!(reason(&|| x.to_vec::<f32>().map(drop))?.contains("reads a value on the host"));
+    let generator = Generator::new(Device::Cpu, 0)?.handle;
+    let state = generator.state(SITE)?;
+    assert!(reason(&|| generator.set_state(&state, SITE))?.contains("a state from before it"));
     assert!(
         reason(&|| x.matmul(&x).or_else(|_| x.exp()).map(drop))?.contains("an operation failed")
     );
