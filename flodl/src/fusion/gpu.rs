@@ -22,7 +22,7 @@ impl Target {
     /// A GPU, with the backend's present settings.
     pub fn of(device: Device) -> Result<Self> {
         let multiprocessors = cuda::properties(device)?.multiprocessors;
-        Ok(Self { multiprocessors, is_exact: Switch::Deterministic.is_on() })
+        Ok(Self { multiprocessors, launch_bytes: 1 << 20, is_exact: Switch::Deterministic.is_on() })
     }
 }
 

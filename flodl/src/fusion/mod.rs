@@ -34,6 +34,8 @@ use schedule::{LANES, Step};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Target {
     pub multiprocessors: usize,
+    /// Moving this many bytes takes about as long as a launch, so it is worth one to move them well.
+    pub launch_bytes: usize,
     /// Each result must have the bits that libtorch's own kernels give.
     pub is_exact: bool,
 }
@@ -63,6 +65,11 @@ impl Fused {
             passes::fuse(&mut program, target, updates);
             passes::drop_dead(&mut program);
             passes::recompute(&mut program, target);
+            if updates == Updates::Leave {
+                // Not sooner, or a piece would miss the loops that go on with the whole.
+                passes::drop_dead(&mut program);
+                passes::split_readers(&mut program, target);
+            }
         }
         passes::drop_dead(&mut program);
         passes::overwrite_inputs(&mut program, target);

@@ -179,7 +179,7 @@ impl Node {
 
     /// Whether it is known to be safe beside other work, on another stream.
     pub fn is_movable(&self) -> bool {
-        const CALLS: [&str; 7] = [
+        const CALLS: [&str; 8] = [
             "addmm",
             "baddbmm",
             "bmm",
@@ -187,6 +187,7 @@ impl Node {
             "convolution_backward",
             "embedding_dense_backward",
             "mm",
+            "randint",
         ];
         self.as_call()
             .is_none_or(|call| CALLS.contains(&call.stem()) || call.stem().starts_with("_foreach_"))

@@ -33,9 +33,7 @@ pub use flodl_sys::{
 pub use frozen::Frozen;
 pub use generator::{GeneratorHandle, manual_seed};
 pub(crate) use op::aten;
-#[cfg(test)]
-pub use op::find as find_op;
-pub use op::{FromResults, Op, call_again, call_by_name};
+pub use op::{FromResults, Op, call_again, call_by_name, find as find_op};
 pub use op_info::{OpInfo, Use};
 pub use storage::{Form, WeakStorage};
 pub use tensor::{Facts, Handle, Layout};

@@ -19,7 +19,8 @@ use part::Part;
 
 /// What a source needs before it: what only a GPU has, and then what is built on that.
 pub(super) const DEVICE_PRELUDE: &str = include_str!("device.cuh");
-pub(super) const PRELUDE: &str = concat!(include_str!("numbers.cuh"), include_str!("reduce.cuh"));
+pub(super) const PRELUDE: &str =
+    concat!(include_str!("numbers.cuh"), include_str!("random.cuh"), include_str!("reduce.cuh"));
 
 /// A kernel is named for this many of its operators, which is how a profiler shows it.
 const NAMED_OPERATORS: usize = 5;

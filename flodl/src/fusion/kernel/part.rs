@@ -237,10 +237,13 @@ impl Writer<'_> {
         self.line("}");
     }
 
-    /// Defines the index along each of `axes`, from a number that counts through them all.
+    /// Defines the index along each of `axes`, from a number that counts through them all. The last changes
+    /// fastest, unless the plan's crossing axis is among them.
     fn indices(&mut self, count: &str, axes: Mask) {
         let (mut inner, whole) = (1, self.body.extent(axes));
-        for axis in axes_of(axes).rev() {
+        let mut order: Vec<_> = axes_of(axes).rev().collect();
+        order.sort_by_key(|&axis| Some(axis) != self.plan.crossing);
+        for axis in order {
             let size = self.body.sizes[axis];
             let wrap = if inner * size == whole { String::new() } else { format!(" % {size}") };
             emit!(self, "const Index i{axis} = {count} / {inner}{wrap};");

@@ -5,7 +5,7 @@
 
 use super::scope::Table;
 use crate::fusion::Target;
-use crate::fusion::loops::{Loop, Mask, Way, axes_of};
+use crate::fusion::loops::{Access, Loop, Mask, Way, axes_of};
 
 const THREADS: usize = 256;
 const WARP: usize = 32;
@@ -17,6 +17,8 @@ const MOST_ROWS_UNSHARED: usize = 1024;
 const REGISTERS: usize = 96;
 /// A row that needs more threads than this, to stay in registers, is read again for each sweep.
 const MOST_LANES_HOLDING: usize = 512;
+/// A GPU moves memory in pieces of this many bytes.
+const SECTOR: usize = 32;
 /// A longer loop takes long to compile, and runs out of registers.
 const MOST_VALUES: usize = 320;
 const MOST_ACCESSES: usize = 40;
@@ -29,6 +31,8 @@ pub struct Plan {
     pub(super) chunks: usize,
     /// What a thread loads of a row stays in its registers.
     pub(super) holds_row: bool,
+    /// The axis along which neighbouring rows of threads lie, if not the last of the rows.
+    pub(super) crossing: Option<usize>,
     pub(super) column_blocks: usize,
     pub(super) row_blocks: usize,
     pub(super) shared_bytes: usize,
@@ -44,7 +48,8 @@ impl Plan {
         }
         let (across, down) = (body.axes_reduced(Way::Across), body.axes_reduced(Way::Down));
         let columns = across.or(down.map(|rows| body.all_axes() & !rows));
-        let columns = columns.unwrap_or_else(|| pointwise_columns(body));
+        let columns = columns.unwrap_or_else(|| pointwise_columns(body, target));
+        let crossing = crossing(body, columns, target);
         let mut plan = Self {
             table: Table::new(body, columns)?,
             width: width(body, columns),
@@ -52,6 +57,7 @@ impl Plan {
             depth: 1,
             chunks: 1,
             holds_row: true,
+            crossing: crossing.map(|(axis, _)| axis),
             column_blocks: 1,
             row_blocks: 1,
             shared_bytes: 0,
@@ -59,11 +65,17 @@ impl Plan {
         };
         let (rows, runs) = (body.extent(plan.table.rows), plan.runs(body));
         let enough_blocks = BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors;
-        match (across, down) {
-            (Some(_), _) => plan.shape_across(body, enough_blocks)?,
-            (None, Some(_)) => plan.shape_down(rows, runs, enough_blocks),
-            (None, None) if rows > 1 => plan.set_lanes(THREADS.min(1 << runs.trailing_zeros())),
-            (None, None) => {}
+        match (across, down, crossing) {
+            // Each element would cost a sector. Copying it in a loop of its own is cheaper.
+            (Some(_), _, Some(_)) => return None,
+            (Some(_), _, None) => plan.shape_across(body, enough_blocks)?,
+            // A warp then has a sector's worth along both axes.
+            (None, _, Some((_, size))) => plan.set_lanes((WARP * size / SECTOR).max(2)),
+            (None, Some(_), None) => plan.shape_down(rows, runs, enough_blocks),
+            (None, None, None) if rows > 1 => {
+                plan.set_lanes(THREADS.min(1 << runs.trailing_zeros()))
+            }
+            (None, None, None) => {}
         }
         plan.column_blocks = plan.runs(body).div_ceil(plan.lanes * plan.chunks);
         plan.row_blocks = rows.div_ceil(plan.depth);
@@ -138,12 +150,26 @@ impl Plan {
     }
 }
 
-/// The last axis, if something is loaded for it alone and it divides into blocks; or else all axes.
-fn pointwise_columns(body: &Loop) -> Mask {
+/// If a large access goes through memory along an axis of the rows, as one side of a transposition
+/// does: that axis, and the size of its elements.
+fn crossing(body: &Loop, columns: Mask, target: &Target) -> Option<(usize, usize)> {
+    let last = axes_of(columns).next_back()?;
+    let mut large = body.accesses().filter(|access| body.bytes(access) >= target.launch_bytes);
+    large.find_map(|Access { at, dtype, .. }| {
+        let axis = axes_of(body.all_axes() & !columns).find(|&axis| at.strides[axis] == 1)?;
+        let spans = [at.strides[last], body.sizes[last], body.sizes[axis]];
+        spans.iter().all(|span| span * dtype.size() >= SECTOR).then_some((axis, dtype.size()))
+    })
+}
+
+/// The last axis, if the loop transposes, or if something is loaded for that axis alone and it divides into
+/// blocks; or else all axes.
+fn pointwise_columns(body: &Loop, target: &Target) -> Mask {
     let Some(&length) = body.sizes.last() else { return 0 };
     let last = 1 << (body.sizes.len() - 1);
     let divides = (length / width(body, last)).is_multiple_of(8);
-    if divides && body.loads().any(|load| load.at.axes() == last) { last } else { body.all_axes() }
+    let shares_loads = divides && body.loads().any(|load| load.at.axes() == last);
+    if shares_loads || crossing(body, last, target).is_some() { last } else { body.all_axes() }
 }
 
 /// As many elements as one load of 16 bytes has, but no fewer than four for the sake of a few large ones.

@@ -51,6 +51,8 @@ functions! {
     /// This and the next are good to about 1e-6, which is plenty for a result of 16 bits.
     QuickExp = "quick_exp($0)", 2;
     QuickReciprocal = "quick_reciprocal($0)", 1;
+    /// The number in [0, 1) that a seed has for a place.
+    Uniform = "uniform($0, $1)", 20;
     Less = "$0 < $1", 1;
     LessOrEqual = "$0 <= $1", 1;
     Equal = "$0 == $1", 1;
@@ -67,10 +69,10 @@ functions! {
 impl Function {
     /// The type of its result, from that of its first argument.
     pub fn dtype(self, first: DType) -> DType {
-        if matches!(self, Self::Less | Self::LessOrEqual | Self::Equal) {
-            DType::Bool
-        } else {
-            first
+        match self {
+            Self::Less | Self::LessOrEqual | Self::Equal => DType::Bool,
+            Self::Uniform => DType::F32,
+            _ => first,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Making one loop of two.
+//! Making one loop of two, or of a part of one.
 
 use super::axes::{Alignment, Axis};
 use super::{Access, Expr, Loop, Store, Values};
@@ -37,6 +37,18 @@ impl Loop {
         stores.retain(|store| second.stores.iter().all(|later| later.access != store.access));
         stores.extend(second.stores.iter().map(|store| store.renumbered(&ids)));
         Some(values.into_loop(first.sizes, stores))
+    }
+
+    /// This loop at only those points where `load` reads what `writer` puts in `stored`. There is none
+    /// if that would cut a reduction in two.
+    pub fn where_it_meets(&self, load: &Access, writer: &Self, stored: &Access) -> Option<Self> {
+        let Alignment { first: mut axes, start, .. } =
+            Alignment::locate((self, load), (writer, stored))?;
+        axes.retain(|axis| axis.source.is_some());
+        let part = self.on_axes(&axes, &start);
+        let is_whole = (self.reductions().zip(part.reductions()))
+            .all(|(before, after)| self.extent(before.axes) == part.extent(after.axes));
+        (is_whole && load.at.axes() == self.all_axes()).then(|| part.tidied())
     }
 
     /// This loop, computing for itself what it loads with `load`. `source` has one store, which put

@@ -1,8 +1,9 @@
 //! Softmax and the loss over classes. Joined, their loops take the gradient of cross-entropy from the
 //! logits in one kernel.
 
+use super::losses::{EACH, MEAN};
 use super::pointwise::exp;
-use super::reduce::{EACH, MEAN, way};
+use super::reduce::way;
 use super::{Rule, Signature};
 use crate::dtype::DType;
 use crate::fusion::loops::{Builder, Fold, Function, Loop, Mask, Val, Way, held_as};

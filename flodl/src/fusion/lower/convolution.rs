@@ -1,24 +1,16 @@
 //! Takes convolutions apart. The bias can then join other loops, and the gradient of the weights can
 //! run beside the rest of the backward pass.
 
-use super::Signature;
+use super::{Pieces, Signature};
 use crate::fusion::program::{Arg, Call, Operand, Program};
 use crate::raw::Use;
 use crate::scalar::Scalar;
 
-/// Calls for libtorch, and after them one that is to become loops.
-pub(super) type Pieces = (Vec<Call>, Option<Signature<'static>>);
-
-pub(super) fn apart(call: &Call, program: &mut Program) -> Option<Pieces> {
-    let whole = Signature::new(call.stem(), call.args.clone(), call.results.clone());
-    match call.op.name() {
-        "convolution" => without_bias(call, &whole, program),
-        "convolution_backward" => by_gradient(call, &whole),
-        _ => None,
-    }
-}
-
-fn without_bias(call: &Call, whole: &Signature<'_>, program: &mut Program) -> Option<Pieces> {
+pub(super) fn without_bias(
+    call: &Call,
+    whole: &Signature<'_>,
+    program: &mut Program,
+) -> Option<Pieces> {
     let (mut bias, result) = (whole.tensor(2)?.clone(), whole.result(0)?);
     // cuDNN is given no bias in any case. The kernels for many groups add it themselves, and so does a
     // CPU's, before it rounds to 16 bits.
@@ -35,7 +27,7 @@ fn without_bias(call: &Call, whole: &Signature<'_>, program: &mut Program) -> Op
     Some((vec![call], Some(Signature::new("add", terms.into(), vec![Some(result.clone())]))))
 }
 
-fn by_gradient(call: &Call, whole: &Signature<'_>) -> Option<Pieces> {
+pub(super) fn by_gradient(call: &Call, whole: &Signature<'_>) -> Option<Pieces> {
     let only = |wanted: usize| {
         let result = whole.result(wanted).filter(|result| call.makes.contains(&result.buffer))?;
         let results = (0..3).map(|at| (at == wanted).then(|| result.clone())).collect();

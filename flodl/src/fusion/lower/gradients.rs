@@ -3,8 +3,8 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use super::pointwise::{Formula, GELU_CUBIC, GELU_LINEAR, Point, exp, normal_below};
-use super::reduce::MEAN;
+use super::losses::MEAN;
+use super::pointwise::{Formula, GELU_CUBIC, GELU_LINEAR, Point, exp, mish_gate, normal_below};
 use crate::fusion::loops::{Function, Val};
 
 pub(super) fn formula(name: &str) -> Option<Formula> {
@@ -45,14 +45,24 @@ pub(super) fn formula(name: &str) -> Option<Formula> {
                     .if_else(!x.le(-3.0), 0.0),
             )
         },
-        "mse_loss_backward" => |p| {
-            let count = if p.call.integer(3)? == MEAN { p.call.result(0)?.numel() } else { 1 };
-            Some((p.x(1)? - p.x(2)?) * (2.0 / count as f64) * p.x(0)?)
+        "mish_backward" => |p| {
+            let (x, gate) = (p.x(1)?, mish_gate(p.x(1)?));
+            Some(p.x(0)? * (x * p.sigmoid(x)).mul_add((-gate).mul_add(gate, 1.0), gate))
+        },
+        "mse_loss_backward" => |p| Some((p.x(1)? - p.x(2)?) * (2.0 * share(p)?) * p.x(0)?),
+        "huber_loss_backward" => |p| {
+            let error = (p.x(1)? - p.x(2)?).with(Function::Maximum, -p.x(4)?);
+            Some(error.with(Function::Minimum, p.x(4)?) * share(p)? * p.x(0)?)
         },
         "gelu_backward" => gelu,
         "native_dropout_backward" => |p| Some(p.x(0)? * p.x(1)? * p.x(2)?),
         _ => return None,
     })
+}
+
+/// The weight of each element in a loss, whose reduction is the fourth argument.
+fn share(p: &Point<'_>) -> Option<f64> {
+    Some(if p.call.integer(3)? == MEAN { 1.0 / p.call.result(0)?.numel() as f64 } else { 1.0 })
 }
 
 fn gelu<'a>(p: &Point<'a>) -> Option<Val<'a>> {

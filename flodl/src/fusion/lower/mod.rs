@@ -3,8 +3,11 @@
 mod batch_norm;
 mod classes;
 mod convolution;
+mod dropout;
+mod gates;
 mod gradients;
 mod lists;
+mod losses;
 mod movement;
 mod norm;
 mod optimizer;
@@ -36,6 +39,9 @@ pub(super) enum Refusal {
 /// The loops of an operator, in order. It may add buffers for what passes between them.
 type Rule = fn(&Signature<'_>, &mut Program) -> Option<Vec<Loop>>;
 
+/// Calls for libtorch, and after them one that is to become loops.
+type Pieces = (Vec<Call>, Option<Signature<'static>>);
+
 /// Returns why it left the others, by their positions.
 pub(super) fn lower(program: &mut Program, target: &Target) -> HashMap<usize, Refusal> {
     let mut refusals = HashMap::new();
@@ -54,7 +60,7 @@ pub(super) fn lower(program: &mut Program, target: &Target) -> HashMap<usize, Re
 
 fn work_of(call: &Call, program: &mut Program, target: &Target) -> Result<Vec<Work>, Refusal> {
     let whole = Signature::new(call.stem(), call.args.clone(), call.results.clone());
-    let (calls, signatures) = match convolution::apart(call, program) {
+    let (calls, signatures) = match apart(call, &whole, program) {
         Some(_) if target.is_exact => return Err(Refusal::Inexact),
         Some((calls, rest)) => (calls, Vec::from_iter(rest)),
         None => (Vec::new(), lists::each_item(&whole).unwrap_or_else(|| vec![whole])),
@@ -77,11 +83,23 @@ fn work_of(call: &Call, program: &mut Program, target: &Target) -> Result<Vec<Wo
     Ok(work)
 }
 
+fn apart(call: &Call, whole: &Signature<'_>, program: &mut Program) -> Option<Pieces> {
+    match call.op.name() {
+        "convolution" => convolution::without_bias(call, whole, program),
+        "convolution_backward" => convolution::by_gradient(call, whole),
+        "native_dropout" => dropout::apart(call, whole, program),
+        _ => None,
+    }
+}
+
 fn rule(name: &str) -> Option<Rule> {
     let families = [
         movement::rule,
         pointwise::rule,
+        gates::rule,
+        dropout::rule,
         reduce::rule,
+        losses::rule,
         norm::rule,
         batch_norm::rule,
         classes::rule,

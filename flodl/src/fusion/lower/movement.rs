@@ -1,5 +1,6 @@
 //! Operators that allocate, fill, copy or convert.
 
+use super::signature::wrapped;
 use super::{Rule, Signature};
 use crate::dtype::DType;
 use crate::fusion::loops::{Affine, Builder, Loop};
@@ -23,6 +24,9 @@ pub(super) fn rule(name: &str) -> Option<Rule> {
         "cat" => |call, _| joined(call, false),
         "stack" => |call, _| joined(call, true),
         "constant_pad_nd" => padded,
+        "repeat" => repeated,
+        "roll" => rolled,
+        "tril" | "triu" => triangle,
         "select_backward" => select_backward,
         "slice_backward" => slice_backward,
         _ => return None,
@@ -129,6 +133,48 @@ fn padded(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
     }
     let border = (to != *whole).then(|| fill(whole, call.number(2)?));
     border.into_iter().chain([copy(&to, &from)]).collect()
+}
+
+/// Each axis of the result is taken as two: which copy, and where in that.
+fn repeated(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
+    let (input, mut copies) = (call.tensor(0)?, call.result(0)?.clone());
+    let layout = &mut copies.form.layout;
+    let added = layout.sizes.len() - input.sizes().len();
+    let lengths = [vec![1; added], input.sizes().to_vec()].concat();
+    let axes = layout.sizes.iter().zip(&layout.strides).zip(lengths);
+    (layout.sizes, layout.strides) = axes
+        .flat_map(|((size, &stride), length)| [(size / length, stride * length), (length, stride)])
+        .unzip();
+    let builder = Builder::new(copies.sizes());
+    builder.store(&copies, builder.read(builder.access(input, (2 * added + 1..).step_by(2))?))?;
+    Some(vec![builder.finish()])
+}
+
+/// Along one axis, which is two copies.
+fn rolled(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
+    let (input, result) = (call.tensor(0)?, call.result(0)?);
+    let (&[shift], &[axis]) = (&call.integers(1)?[..], &call.integers(2)?[..]) else { return None };
+    let axis = wrapped(axis, input.sizes().len())?;
+    let length = input.sizes()[axis];
+    let shift = shift.rem_euclid(length as i64) as usize;
+    let runs = [(0, length - shift, shift), (shift, 0, length - shift)];
+    (runs.into_iter().filter(|&(_, _, count)| count > 0))
+        .map(|(to, from, count)| {
+            copy(&result.sliced(axis, to, count, 1), &input.sliced(axis, from, count, 1))
+        })
+        .collect()
+}
+
+fn triangle(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
+    let result = call.result(0)?;
+    let (builder, rank) = (Builder::new(result.sizes()), result.sizes().len());
+    let index =
+        |axis| builder.index(0, &Vec::from_iter((0..rank).map(|at| usize::from(at == axis))));
+    let (diagonal, last) =
+        (index(rank - 1) - index(rank - 2), call.value(1, DType::I64, &builder)?);
+    let stays = if call.name == "tril" { diagonal.le(last) } else { diagonal.ge(last) };
+    builder.store(result, builder.load(call.tensor(0)?)?.if_else(stays, 0.0))?;
+    Some(vec![builder.finish()])
 }
 
 /// Zeros, but for the gradient in `part` of the result.

@@ -67,13 +67,13 @@ impl<'a> Point<'a> {
     }
 
     pub fn sigmoid(&self, x: Val<'a>) -> Val<'a> {
-        let inverse = exp(-x, self.dtype) + 1.0;
-        if self.dtype.size() == 2 {
-            inverse.apply(Function::QuickReciprocal)
-        } else {
-            1.0 / inverse
-        }
+        sigmoid(x, self.dtype)
     }
+}
+
+pub(super) fn sigmoid(x: Val<'_>, dtype: DType) -> Val<'_> {
+    let inverse = exp(-x, dtype) + 1.0;
+    if dtype.size() == 2 { inverse.apply(Function::QuickReciprocal) } else { 1.0 / inverse }
 }
 
 /// As precise as a result of `dtype` needs.
@@ -93,6 +93,10 @@ pub(super) fn normal_below<'a>(p: &Point<'a>, x: Val<'a>, approximation: &str) -
         "tanh" => Some(p.sigmoid(x * (x * x).mul_add(GELU_CUBIC, GELU_LINEAR))),
         _ => None,
     }
+}
+
+pub(super) fn mish_gate(x: Val<'_>) -> Val<'_> {
+    x.apply(Function::Exp).apply(Function::Log1p).apply(Function::Tanh)
 }
 
 pub(super) fn rule(name: &str) -> Option<Rule> {
@@ -133,10 +137,14 @@ fn formula(name: &str) -> Option<(Domain, Formula)> {
         "minimum" | "clamp_max" => (Numbers, |p| Some(p.x(0)?.with(F::Minimum, p.x(1)?))),
         "clamp" | "hardtanh" => (Numbers, |p| p.clamped(1, 2)),
         "relu" => (Numbers, |p| Some(p.x(0)?.with(F::Maximum, 0.0))),
-        "leaky_relu" => (Reals, |p| p.x(0).and_then(|x| Some(x.if_else(x.gt(0.0), x * p.x(1)?)))),
+        "leaky_relu" | "_prelu_kernel" => {
+            (Reals, |p| p.x(0).and_then(|x| Some(x.if_else(x.gt(0.0), x * p.x(1)?))))
+        }
         "sigmoid" => (Reals, |p| Some(p.sigmoid(p.x(0)?))),
         "silu" => (Reals, |p| p.x(0).map(|x| x * p.sigmoid(x))),
         "gelu" => (Reals, |p| Some(p.x(0)? * normal_below(p, p.x(0)?, p.call.text(1)?)?)),
+        "mish" => (Reals, |p| p.x(0).map(|x| x * mish_gate(x))),
+        "threshold" => (Reals, |p| Some(p.x(2)?.if_else(p.x(0)?.le(p.rounded(1)?), p.x(0)?))),
         "elu" => (Reals, |p| {
             let below = (p.x(0)? * p.x(3)?).apply(F::Expm1) * p.x(1)?;
             Some(below.if_else(p.x(0)?.le(0.0), p.x(0)?) * p.x(2)?)

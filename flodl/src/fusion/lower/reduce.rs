@@ -1,22 +1,26 @@
-//! Sums, means and extremes along axes.
+//! Sums, means, extremes, variances and norms along axes.
 
+use super::pointwise::exp;
 use super::signature::wrapped;
 use super::{Rule, Signature};
 use crate::dtype::DType;
 use crate::fusion::Target;
-use crate::fusion::loops::{Builder, Fold, Loop, Mask, Way, axes_of, mask_of};
+use crate::fusion::loops::{Builder, Fold, Function, Loop, Mask, Val, Way, axes_of, mask_of};
 use crate::fusion::program::{Operand, Program};
 
-/// libtorch's codes for the reduction of a loss.
-pub(super) const EACH: i64 = 0;
-pub(super) const MEAN: i64 = 1;
+/// One block of threads takes a row, so a few rows that are much longer than this leave a GPU idle.
+const LONG_ROW: usize = 4096;
 
 pub(super) fn rule(name: &str) -> Option<Rule> {
     Some(match name {
-        "sum" | "mean" => |call, _| total(call, Fold::Sum),
-        "mse_loss" => squared_error,
-        "amax" => |call, _| total(call, Fold::Max),
-        "amin" => |call, _| total(call, Fold::Min),
+        "sum" => |call, _| along(call, 1, |x| x.sum(x.value)),
+        "mean" => |call, _| along(call, 1, |x| Some(x.sum(x.value)? / x.length as f64)),
+        "amax" => |call, _| along(call, 1, |x| x.extreme(Fold::Max)),
+        "amin" => |call, _| along(call, 1, |x| x.extreme(Fold::Min)),
+        "var" => |call, _| along(call, 1, |x| x.variance(call)),
+        "std" => |call, _| along(call, 1, |x| Some(x.variance(call)?.apply(Function::Sqrt))),
+        "linalg_vector_norm" | "norm" => |call, _| along(call, 2, |x| x.norm(call.real(1)?)),
+        "logsumexp" => |call, _| along(call, 1, |x| x.log_sum_exp()),
         _ => return None,
     })
 }
@@ -26,43 +30,88 @@ pub(super) fn way(input: &Operand, axes: Mask) -> Way {
     if axes >> input.fastest_axis() & 1 == 1 { Way::Across } else { Way::Down }
 }
 
-fn total(call: &Signature<'_>, fold: Fold) -> Option<Vec<Loop>> {
+/// An input that is being reduced, in the result's dtype.
+struct Reducing<'a> {
+    value: Val<'a>,
+    dtype: DType,
+    axes: Mask,
+    way: Way,
+    /// How many elements each result stands for, and how many results there are.
+    length: usize,
+    results: usize,
+}
+
+impl<'a> Reducing<'a> {
+    fn sum(&self, value: Val<'a>) -> Option<Val<'a>> {
+        (self.dtype != DType::Bool).then(|| value.reduce(Fold::Sum, self.axes, self.way))
+    }
+
+    fn real(&self) -> Option<Val<'a>> {
+        self.dtype.is_floating_point().then_some(self.value)
+    }
+
+    fn extreme(&self, fold: Fold) -> Option<Val<'a>> {
+        Some(self.real()?.reduce(fold, self.axes, self.way))
+    }
+
+    /// The elements, for a reduction that needs another's result and so cannot be done in stages.
+    fn twice(&self) -> Option<Val<'a>> {
+        self.real().filter(|_| self.length <= 2 * LONG_ROW || self.results >= 256)
+    }
+
+    fn variance(&self, call: &Signature<'_>) -> Option<Val<'a>> {
+        let correction = if call.is_unset(2) { 1.0 } else { call.real(2)? };
+        let centred = self.twice()? - self.sum(self.value)? / self.length as f64;
+        Some(self.sum(centred * centred)? / (self.length as f64 - correction).max(0.0))
+    }
+
+    fn norm(&self, order: f64) -> Option<Val<'a>> {
+        let x = self.real()?;
+        match order {
+            1.0 => self.sum(x.apply(Function::Abs)),
+            2.0 => Some(self.sum(x * x)?.apply(Function::Sqrt)),
+            _ => None,
+        }
+    }
+
+    fn log_sum_exp(&self) -> Option<Val<'a>> {
+        let most = self.extreme(Fold::Max)?;
+        let shift = most.if_else(!most.apply(Function::Abs).eq(f64::INFINITY), 0.0);
+        Some(self.sum(exp(self.twice()? - shift, self.dtype))?.apply(Function::Log) + shift)
+    }
+}
+
+/// The argument at `axes` names them, or else they are all.
+fn along(
+    call: &Signature<'_>,
+    axes: usize,
+    formula: impl for<'a> FnOnce(&Reducing<'a>) -> Option<Val<'a>>,
+) -> Option<Vec<Loop>> {
     let (input, result) = (call.tensor(0)?, call.result(0)?);
     let (sizes, dtype) = (input.sizes(), result.dtype()?);
-    if fold == Fold::Sum && dtype == DType::Bool || fold != Fold::Sum && !dtype.is_floating_point()
-    {
-        return None;
-    }
-    let axes = match call.integers(1).filter(|axes| !axes.is_empty() && !sizes.is_empty()) {
+    let axes = match call.integers(axes).filter(|axes| !axes.is_empty() && !sizes.is_empty()) {
         Some(axes) => mask_of(
             axes.iter().map(|&axis| wrapped(axis, sizes.len())).collect::<Option<Vec<_>>>()?,
         ),
         None => mask_of(0..sizes.len()),
     };
     let builder = Builder::new(sizes);
-    let mut value = builder.load(input)?.to(dtype).reduce(fold, axes, way(input, axes));
-    if call.name == "mean" {
-        value = value / axes_of(axes).map(|axis| sizes[axis]).product::<usize>() as f64;
-    }
+    let value = formula(&Reducing {
+        value: builder.load(input)?.to(dtype),
+        dtype,
+        axes,
+        way: way(input, axes),
+        length: axes_of(axes).map(|axis| sizes[axis]).product(),
+        results: result.numel(),
+    })?;
     let keeps_axes = result.sizes().len() == sizes.len();
     let places = (0..sizes.len()).filter(|axis| keeps_axes || axes >> axis & 1 == 0);
     builder.write(builder.access(result, places)?, value);
     Some(vec![builder.finish()])
 }
 
-fn squared_error(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
-    let (input, result, reduction) = (call.tensor(0)?, call.result(0)?, call.integer(2)?);
-    let (builder, dtype) = (Builder::new(input.sizes()), result.real_dtype()?);
-    let error = call.value(0, dtype, &builder)? - call.value(1, dtype, &builder)?;
-    let axes = if reduction == EACH { 0 } else { mask_of(0..input.sizes().len()) };
-    let total = (error * error).reduce(Fold::Sum, axes, Way::Across);
-    builder.store(result, if reduction == MEAN { total / input.numel() as f64 } else { total })?;
-    Some(vec![builder.finish()])
-}
-
-/// The same work, in two stages if the loop has a few long rows, since one block of threads takes each.
+/// The same work, in two stages if the loop has a few long rows.
 pub(super) fn in_stages(body: Loop, program: &mut Program, target: &Target) -> Vec<Loop> {
-    const LONG_ROW: usize = 4096;
     let Some(row) = body.axes_reduced(Way::Across) else { return vec![body] };
     let only_has_totals = body.stores.iter().all(|store| store.access.at.axes() & row == 0);
     let rows = body.extent(body.all_axes() & !row);

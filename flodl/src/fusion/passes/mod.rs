@@ -8,6 +8,7 @@ mod overwrite;
 mod recompute;
 mod repeated;
 mod share;
+mod split;
 
 pub(super) use bundle::hoist_and_bundle;
 pub(super) use dead::drop_dead;
@@ -17,6 +18,7 @@ pub(super) use overwrite::overwrite_inputs;
 pub(super) use recompute::recompute;
 pub(super) use repeated::drop_repeated;
 pub(super) use share::share_columns;
+pub(super) use split::split_readers;
 
 /// Holding this many bytes for longer is never a reason to leave a rewrite out.
 const LITTLE_MEMORY: usize = 1 << 20;

@@ -1,5 +1,6 @@
 //! Fused steps against eager ones. Without a GPU, `host` runs the generated kernels.
 
+mod draws;
 mod gpu_only;
 mod host;
 mod lanes;
@@ -19,9 +20,9 @@ use host::Host;
 
 const SITE: Site = Site::here("test");
 
-/// So few multiprocessors that small tensors get the kernels of large ones.
-const SMALL: Target = Target { multiprocessors: 2, is_exact: false };
-const H100: Target = Target { multiprocessors: 132, is_exact: false };
+/// So small a GPU that small tensors get the kernels of large ones.
+const SMALL: Target = Target { multiprocessors: 2, launch_bytes: 16, is_exact: false };
+const H100: Target = Target { multiprocessors: 132, launch_bytes: 1 << 20, is_exact: false };
 
 struct Dice(Xoshiro256PlusPlus);
 

@@ -397,6 +397,7 @@ fn every_kind_of_kernel_compiles() -> Result<()> {
         convnet(4, 8, 6, MemoryFormat::Contiguous)?.case(DType::F64, Device::Cpu, H100, nothing)?,
         recurrent(2, 4, 8)?.case(DType::F16, Device::Cpu, H100, nothing)?,
         deep()?.case(DType::F32, Device::Cpu, H100, clipped_adam)?,
+        super::draws::dropping(Device::Cpu, H100, super::draws::two_dropouts)?,
     ];
     let vast = Tensor::ones(&[1 << 16], Default::default())?.expand(&[1 << 15, 1 << 16])?;
     let (_sums, traced) = trace(Device::Cpu, SITE, || vast.sum(1))?;

@@ -1,12 +1,13 @@
 //! Each rule, forward and backward, and each shape of kernel.
 
-use std::rc::Rc;
-
 use super::{Case, Dice, H100, SITE, SMALL, on_each_device, run};
-use crate::autograd::checkpoint;
 use crate::error::Result;
+use crate::fusion::kernel::Launch;
 use crate::fusion::{Fused, Target, trace};
-use crate::nn::{CrossEntropyLoss, MseLoss, Reduction, blocks, cross_entropy, mse_loss};
+use crate::nn::{
+    BceWithLogitsLoss, CrossEntropyLoss, HuberLoss, MseLoss, Reduction,
+    binary_cross_entropy_with_logits, blocks, cross_entropy, mse_loss,
+};
 use crate::raw::aten;
 use crate::{
     BatchNormOptions, DType, Device, ErrorKind, Generator, Interpolation, MemoryFormat, Pad,
@@ -105,6 +106,13 @@ const POINTWISE: &[(&str, Function)] = functions! { |x, y|
     (x * 4)?.gelu()? + y.gelu_tanh()?;
     (x * 30)?.gelu_tanh();
     x.elu(0.5)? + y.selu()?;
+    (x * 9)?.mish()? + y.threshold(0.25, 2.0)?;
+    x.prelu(y)?.glu(-1);
+    x.roll(-70, 1)?.tril(2)? + y.roll(0, 0)?.repeat(&[5, 1])?.triu(-1)?;
+    x.repeat(&[2, 1, 3]);
+    HuberLoss::default().delta(0.5).forward(x, &y.expand_as(x)?)? + HuberLoss::default().reduction(Reduction::None).forward(x, &x.sin()?)?;
+    binary_cross_entropy_with_logits(&(x * 40)?, &y.expand_as(x)?.detach()?.sigmoid()?);
+    BceWithLogitsLoss::default().weight(Some(&y.detach()?)).pos_weight(Some(&y.detach()?.exp()?)).reduction(Reduction::None).forward(x, &x.detach()?.cos()?);
     x * Tensor::arange(7, -121, -2, x.options())?;
     x.pad(&[2, -3, 1, 0], Pad::Constant(0.5));
     MseLoss::default().reduction(Reduction::None).forward(x, &y.expand_as(x)?)? * mse_loss(&x.sin()?, x)?;
@@ -126,9 +134,25 @@ const REDUCING: &[(&str, Function)] = functions! { |x, y|
     x.sum(0)? * y;
     x.amax(-1)?.sum(..)? + x.amin(0)?;
     (x + y)?.softmax(-1);
+    x.norm_keepdim(2.0, -1)? * x.norm(1.0, 0)?;
     x.layer_norm(&y.shape(), Some(y), Some(&y.sin()?), 1e-5);
     x.rms_norm(&y.shape(), Some(y), 1e-5);
     CrossEntropyLoss::default().ignore_index(-1).forward(x, &labels(&x.select(1, 0)?, y.numel())?);
+};
+
+/// Their second reduction needs the first one's result.
+const NESTED: &[(&str, Function)] = functions! { |x, y|
+    (x + 30)?.var_keepdim(-1, 1)? * (x * y)?.std_keepdim(-1, 0)?;
+    (x * 50)?.logsumexp(-1);
+    x.detach()?.masked_fill(&x.sum_keepdim(-1)?.gt(0)?, f64::NEG_INFINITY)?.logsumexp(-1);
+};
+
+/// Each is a transposition, with something on one side of it.
+const TURNING: &[(&str, Function)] = functions! { |x, y|
+    x.transpose(1, 2)?.contiguous();
+    (x.permute(&[2, 1, 0])?.contiguous()? + x.transpose(0, 2)?)?.tanh();
+    (x + y)?.transpose(1, 2)?.contiguous()?.sum([0, 1]);
+    x.layer_norm(&y.shape(), Some(y), None, 1e-5)?.transpose(1, 2)?.contiguous()?.detach();
 };
 
 const CLASSES: &[(&str, Function)] = functions! { |x, y|
@@ -198,6 +222,33 @@ on_each_device! {
         check(&all, &[])
     }
 
+    fn reductions_that_need_another(device) {
+        check(&cases(NESTED, &[&[9, 96], &[96]], &[DType::F64, DType::F32], device, H100)?, &[])
+    }
+
+    fn transpositions_go_in_tiles(device) {
+        let all = cases(TURNING, &[&[17, 21, 40], &[40]], &[DType::F64, DType::BF16], device, SMALL)?;
+        for case in &all {
+            let has_tiles = |launch: &Launch| ["% 2,", "% 8,"].iter().any(|lanes| launch.source.contains(&format!("threadIdx.x {lanes}")));
+            assert!(case.fused.launches.values().any(has_tiles), "{}", case.name);
+        }
+        // The norm's rows would each write to sectors of their own.
+        assert_eq!(all[3].fused.launches.len(), 2, "{}", all[3].fused);
+        check(&all, &[])
+    }
+
+    fn what_reads_a_concatenation_joins_its_pieces(device) {
+        let joined = |function: Function| case("", &[&[12, 40], &[12, 24]], DType::F32, device, SMALL, function);
+        let all = [
+            joined(|x| Tensor::cat(&[&x[0].detach()?.sin()?, &x[1].detach()?], 1)?.exp()?.sum(0))?,
+            joined(|x| Tensor::cat(&[&x[0].detach()?.sin()?, &x[1].detach()?], 1)?.exp()?.sum(1))?,
+        ];
+        let traffic = |case: &Case| case.fused.program.nodes.iter().flat_map(|node| node.loops()).map(|body| body.traffic()).sum::<usize>();
+        // The inputs and the sums; a sum across the pieces has to wait for them all.
+        assert_eq!(all.each_ref().map(traffic), [4 * (12 * 64 + 64), 4 * (3 * 12 * 64 + 12)]);
+        check(&all, &[])
+    }
+
     fn losses_over_classes(device) {
         check(&cases(CLASSES, &[&[33, 5], &[33]], &[DType::F64], device, H100)?, &[])
     }
@@ -227,21 +278,6 @@ on_each_device! {
         assert!(dtypes(&pooling).contains(&DType::I32) && !dtypes(&pooling).contains(&DType::I64));
         assert_eq!(chain.fused.launches[&1].pointers.len(), 1, "{}", chain.fused);
         check(&[pooling, chain], &["flip"])
-    }
-
-    fn a_checkpoint_draws_the_same_numbers_again(device) {
-        let (x, generator) = (Dice::new(5).tensor(&[64], DType::F64, device)?.with_grad()?, Rc::new(Generator::new(device, 5)?));
-        let scoped = generator.clone();
-        let step = move || {
-            x.clear_grad();
-            let y = scoped.scope(|| checkpoint([&x], |[x]| x.dropout(0.5, true)?.sin())?.dropout(0.5, true))?;
-            y.sum(..)?.backward()?;
-            Ok(vec![y, x.grad().unwrap()])
-        };
-        let (case, start) = (Case::new("checkpoint", device, H100, step.clone())?, generator.handle.state(SITE)?);
-        let cases = [Case { expected: step().and_then(|_| step())?, ..case }];
-        generator.handle.set_state(&start, SITE)?;
-        check(&cases, &["bernoulli_"])
     }
 
     fn what_has_no_rule_stays_with_libtorch(device) {
