@@ -1,7 +1,8 @@
 //! Fused steps in CUDA graphs. With determinism on, `matches_eager` tries fusion in every other test of a
 //! compiled step; the library's own tests cover the generated kernels.
 
-use flodl::nn::{Dropout, LayerNorm, Linear};
+use flodl::autograd::checkpoint;
+use flodl::nn::{Dropout, LayerNorm, Linear, cross_entropy};
 use flodl::optim::AdamW;
 use flodl::prelude::*;
 use flodl::testing::{assert_close_within, cuda_test, test_device, test_opts};
@@ -61,6 +62,48 @@ fn dropout_draws_a_fresh_mask_at_each_replay() -> Result<()> {
         masks.push(mask);
     }
     assert_fused(&step);
+    Ok(())
+}
+
+#[cuda_test]
+fn a_checkpoint_repeats_the_fresh_mask_of_a_large_dropout() -> Result<()> {
+    let x = Tensor::ones(&[512, 1024], test_opts())?.with_grad()?;
+    let (mut step, mut last) = (CompiledStep::new().fuse(true), x.detach()?);
+    for _ in 0..8 {
+        let y = step.run([], |[]| {
+            x.clear_grad();
+            let y = checkpoint([&x], |[x]| x.dropout(0.5, true)?.square())?;
+            y.sum(..)?.backward().map(|()| y)
+        })?;
+        assert!(x.grad().unwrap().equal(&(&y * 2)?)? && !y.equal(&last)?);
+        assert!((y.mean(..)?.item::<f32>()? - 2.0).abs() < 0.02);
+        last = y;
+    }
+    assert!(step.explain().contains("native_dropout, pow"), "{}", step.explain());
+    Ok(())
+}
+
+#[cuda_test]
+fn a_large_vocabulary_takes_little_memory_beside_its_logits() -> Result<()> {
+    let (samples, classes) = (16_384, 32_768);
+    let head = Linear::new(16, classes)?;
+    head.move_to(test_device())?;
+    let x = Tensor::randn(&[samples, 16], test_opts())?;
+    let labels = Tensor::randint(0, classes as i64, &[samples], test_device())?;
+    let (mut step, mut losses) = (CompiledStep::new().fuse(true), Vec::new());
+    cuda::reset_peak_memory(test_device())?;
+    let before = cuda::memory_stats(test_device())?.allocated;
+    for _ in 0..16 {
+        losses.push(step.run([&x, &labels], |[x, labels]| {
+            head.parameters().iter().for_each(|parameter| parameter.clear_grad());
+            let loss = autocast(DType::BF16, || cross_entropy(&head.forward(x)?, labels))?;
+            loss.backward().map(|()| loss)
+        })?);
+    }
+    assert_fused(&step);
+    assert_close_within(&losses[15], &losses[0], 1e-3, 0.0);
+    let (peak, logits) = (cuda::memory_stats(test_device())?.peak_allocated, 2 * samples * classes);
+    assert!(peak - before < logits + logits / 2, "{peak} after {before}");
     Ok(())
 }
 

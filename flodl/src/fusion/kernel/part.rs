@@ -388,9 +388,12 @@ impl Writer<'_> {
             Expr::Constant(bits) => literal(*bits, *dtype),
             Expr::Load(access) => format!("widen({})", self.element(id, access)),
             Expr::Index(index) => {
-                let along = self.stride_along_row(index).filter(|&stride| stride != 0);
-                let element =
-                    along.map_or(String::new(), |stride| format!(" + Index(e) * {stride}"));
+                let element = match self.stride_along_row(index).unwrap_or(0) {
+                    0 => String::new(),
+                    // This shows the compiler what the elements of a run have in common.
+                    1 if self.runs_start_at_multiples(index, self.plan.width) => " | e".to_owned(),
+                    stride => format!(" + Index(e) * {stride}"),
+                };
                 // Told that it fits 32 bits, the compiler compares it in one instruction.
                 let narrow = if self.needs_long_indices() { "i64" } else { "i32" };
                 format!("{narrow}(Index({}){}{element})", index.offset, offsets(index))
@@ -424,17 +427,22 @@ impl Writer<'_> {
         axes_of(self.plan.table.columns).next_back().map(|last| at.strides[last])
     }
 
+    /// `of` must divide the width of a run.
+    fn runs_start_at_multiples(&self, at: &Affine, of: usize) -> bool {
+        let last = axes_of(self.plan.table.columns).next_back();
+        let others = at.strides.iter().enumerate().filter(|(axis, _)| Some(*axis) != last);
+        others.map(|(_, stride)| *stride).chain([at.offset]).all(|start| start.is_multiple_of(of))
+    }
+
     /// The template arguments for a run: its length, the distance between its elements, and whether one
     /// instruction can move them.
     fn spacing(&self, access: &Access, pitch: usize) -> String {
         let (width, stride) = (self.plan.width, self.stride_along_row(&access.at).unwrap_or(0));
-        let last = axes_of(self.plan.table.columns).next_back();
-        let others = access.at.strides.iter().enumerate().filter(|(axis, _)| Some(*axis) != last);
-        let mut starts = others.map(|(_, stride)| *stride).chain([access.at.offset, pitch]);
         let alignment = width.min(Buffer::ALIGNMENT / access.dtype.size());
         let is_whole = stride == 1
             && self.program.buffers[access.buffer].is_aligned
-            && starts.all(|start| start.is_multiple_of(alignment));
+            && self.runs_start_at_multiples(&access.at, alignment)
+            && pitch.is_multiple_of(alignment);
         format!("{width}, {stride}, {is_whole}")
     }
 }

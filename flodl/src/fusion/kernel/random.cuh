@@ -13,9 +13,11 @@ __device__ __forceinline__ Run<unsigned, 4> philox(u64 key, u64 counter) {
   return {{a, b, c, d}};
 }
 
-// In [0, 1). The compiler sees that four neighbours in a thread's run share their counter.
-__device__ __forceinline__ f32 uniform(i64 seed, i64 place) {
-  const auto [words] = philox(seed, u64(place) >> 2);
+// In [0, 1). From an unsigned place, the compiler sees that four neighbours in a thread's run share
+// their counter.
+template <typename Index>
+__device__ __forceinline__ f32 uniform(i64 seed, Index place) {
+  const auto [words] = philox(seed, place >> 2);
   const unsigned word = place & 2 ? (place & 1 ? words[3] : words[2]) : (place & 1 ? words[1] : words[0]);
   return f32(word >> 8) * 0x1p-24f;
 }

@@ -52,7 +52,7 @@ functions! {
     QuickExp = "quick_exp($0)", 2;
     QuickReciprocal = "quick_reciprocal($0)", 1;
     /// The number in [0, 1) that a seed has for a place.
-    Uniform = "uniform($0, $1)", 20;
+    Uniform = "uniform($0, Index($1))", 20;
     Less = "$0 < $1", 1;
     LessOrEqual = "$0 <= $1", 1;
     Equal = "$0 == $1", 1;

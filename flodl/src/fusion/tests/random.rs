@@ -35,7 +35,7 @@ const EXACT: &[Move] = &[
     |x, _, _| x.contiguous(),
     |x, _, _| x.full_like(0.5),
     |x, y, _| x.gt(y)?.where_cond(x, y),
-    |x, y, _| x.masked_fill(&y.lt(0)?, 2),
+    |x, y, _| x.masked_fill(&y.lt(0.125)?, 2),
     |x, y, dice| Tensor::cat(&[x, y], axis(x, dice)),
     |x, y, dice| Tensor::stack(&[y, x], axis(x, dice)),
     |x, _, dice| x.flip(&[axis(x, dice)]),
