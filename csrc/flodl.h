@@ -380,6 +380,8 @@ void flodl_work_free(flodl_work* work);
 
 // ---- cuda/device.cpp
 
+// Each is 1000 times the major number plus 10 times the minor; 0 for a driver that is missing.
+flodl_error* flodl_cuda_versions(int32_t* runtime, int32_t* driver);
 // Fails with the reason if no device can be used.
 flodl_error* flodl_cuda_init(int32_t* device_count);
 flodl_error* flodl_cuda_current_device(int32_t* out);

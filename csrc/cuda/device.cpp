@@ -13,6 +13,11 @@ std::string version_text(int version) { return c10::str(version / 1000, ".", ver
 }  // namespace
 }  // namespace flodl
 
+flodl_error* flodl_cuda_versions(int32_t* runtime, int32_t* driver) {
+  *runtime = CUDART_VERSION;
+  return flodl::guarded([&] { flodl::check(cudaDriverGetVersion(driver)); });
+}
+
 flodl_error* flodl_cuda_init(int32_t* device_count) {
   return flodl::guarded([&] {
     int driver = 0;

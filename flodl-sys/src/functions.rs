@@ -134,6 +134,7 @@ function_table! {
 function_table! {
     /// The functions that the `cuda` feature adds.
     Cuda, "flodl_cuda_" {
+        fn versions(runtime: *mut i32, driver: *mut i32) -> Status;
         fn init(device_count: *mut i32) -> Status;
         fn current_device(out: *mut i32) -> Status;
         fn set_device(device: i32) -> Status;

@@ -20,6 +20,8 @@ pub(crate) const NVIDIA_WHEELS: &str = "../nvidia/cu13";
 pub struct Library {
     /// The folder that libtorch came from.
     pub root: PathBuf,
+    /// Its major, minor and patch numbers.
+    pub version: (u8, u8, u8),
     /// The functions that every build has.
     pub core: Core,
     /// The CUDA functions, or why there are none. Having them does not mean having a GPU.
@@ -84,7 +86,8 @@ fn load(libtorch: Libtorch) -> Result<Library, String> {
     if let Some(error) = unsafe { (core.init)().as_ref().map(|e| CStr::from_ptr(e.message)) } {
         return Err(error.to_string_lossy().into_owned());
     }
-    Ok(Library { root: libtorch.root, core, cuda })
+    let Version(major, minor, patch) = BUILT_FOR;
+    Ok(Library { root: libtorch.root, version: (major, minor, patch), core, cuda })
 }
 
 fn loaded_version(torch: &SharedObject) -> Option<Version> {

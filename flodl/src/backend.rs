@@ -1,8 +1,32 @@
-//! Settings of libtorch's kernels, for the whole process. Set them before work starts.
+//! Which libtorch is in use, and the settings of its kernels. Those are for the whole process: set them
+//! before work starts.
+
+use std::path::PathBuf;
 
 use crate::error::{Result, Site, ensure};
 use crate::raw::switch::Switch;
-use crate::raw::threads;
+use crate::raw::{library, threads};
+
+/// A libtorch that is loaded.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Libtorch {
+    /// Major, minor and patch, such as `(2, 11, 0)`.
+    pub version: (u32, u32, u32),
+    /// The folder that holds its `lib`.
+    pub folder: PathBuf,
+}
+
+/// The libtorch in use. It is loaded now if it has not been yet.
+#[track_caller]
+pub fn libtorch() -> Result<Libtorch> {
+    let library = library(Site::here("libtorch"))?;
+    let (major, minor, patch) = library.version;
+    Ok(Libtorch {
+        version: (major.into(), minor.into(), patch.into()),
+        folder: library.root.clone(),
+    })
+}
 
 /// Chooses only kernels that give the same bits on every run; off unless set.
 ///

@@ -1,8 +1,8 @@
-//! A libtorch that cannot be loaded is an error that says what to do.
+//! Which libtorch is loaded. One that cannot be is an error that says what to do.
 
 use std::fs;
 
-use flodl::{CudaEvent, CudaEventFlags, Device, ErrorKind, Tensor, no_grad};
+use flodl::{CudaEvent, CudaEventFlags, Device, ErrorKind, Result, Tensor, backend, cuda, no_grad};
 
 use crate::{assert_fails, child};
 
@@ -12,6 +12,7 @@ fn assert_refused(files: &[(&str, &str)], cause: &str) {
         let (kind, words) =
             (ErrorKind::LibtorchUnavailable, [cause, "pip install torch==", "set LIBTORCH"]);
         assert_fails(no_grad(|| Tensor::zeros(&[1], Default::default())), kind, &words);
+        assert_fails(backend::libtorch(), kind, &words);
         assert_fails(flodl::manual_seed(1), kind, &words);
         assert_fails(CudaEvent::new(CudaEventFlags::Default), kind, &words);
         assert_eq!(Device::best(), Device::Cpu);
@@ -42,4 +43,20 @@ fn another_version() {
 #[test]
 fn a_damaged_library() {
     assert_refused(&[("lib/libtorch_cpu.so", "cut")], "libtorch_cpu.so: file too short");
+}
+
+#[test]
+fn it_says_which_libtorch_and_cuda_it_has() -> Result<()> {
+    let libtorch = backend::libtorch()?;
+    let library = libtorch.folder.join("lib/libtorch_cpu.so");
+    assert!(fs::read_to_string("/proc/self/maps")?.contains(&*library.to_string_lossy()));
+    assert!(libtorch.version >= (2, 11, 0));
+    if cfg!(feature = "cuda") {
+        let versions = cuda::versions()?;
+        assert_eq!(versions.runtime, (13, 0));
+        assert!(!cuda::is_available() || versions.driver >= Some(versions.runtime));
+    } else {
+        assert_fails(cuda::versions(), ErrorKind::CudaUnavailable, &["--features cuda"]);
+    }
+    Ok(())
 }

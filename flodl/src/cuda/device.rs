@@ -36,6 +36,24 @@ pub fn set_device(device: Device) -> Result<()> {
     Gpu::new(device, site)?.make_current(site)
 }
 
+/// CUDA's versions, each as major and minor, such as `(13, 0)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Versions {
+    /// The one that flodl was built with.
+    pub runtime: (u32, u32),
+    /// The newest that the NVIDIA driver supports, if there is a driver.
+    pub driver: Option<(u32, u32)>,
+}
+
+/// CUDA's versions. It needs the `cuda` feature and a libtorch with CUDA, but no GPU.
+#[track_caller]
+pub fn versions() -> Result<Versions> {
+    let (runtime, driver) = raw::cuda::versions(Site::here("cuda::versions"))?;
+    let parts = |code: i32| (code as u32 / 1000, code as u32 % 1000 / 10);
+    Ok(Versions { runtime: parts(runtime), driver: (driver != 0).then(|| parts(driver)) })
+}
+
 /// What a GPU is. Sizes are in bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -29,8 +29,8 @@ mod worker;
 pub use checks::{is_checking_indices, is_checking_streams, set_check_indices, set_check_streams};
 pub use completion::Completion;
 pub use device::{
-    DeviceProperties, check_available, current_device, device_count, is_available, properties,
-    set_device, synchronize,
+    DeviceProperties, Versions, check_available, current_device, device_count, is_available,
+    properties, set_device, synchronize, versions,
 };
 pub use download::Download;
 pub use event::{CudaEvent, CudaEventBuilder, CudaEventFlags};

@@ -46,7 +46,7 @@ use crate::device::Device;
 use crate::error::{ErrorKind, Result, Site};
 
 /// Loads libtorch on the first call.
-fn library(site: Site) -> Result<&'static Library> {
+pub fn library(site: Site) -> Result<&'static Library> {
     flodl_sys::library().map_err(|why| site.error(ErrorKind::LibtorchUnavailable, why.to_string()))
 }
 

@@ -45,6 +45,16 @@ pub fn device_count(site: Site) -> Result<usize> {
     Ok(runtime(site)?.device_count)
 }
 
+/// The runtime's and the driver's, as CUDA encodes them. It needs no device.
+pub fn versions(site: Site) -> Result<(i32, i32)> {
+    let api = library(site)?.cuda.as_ref();
+    let api = api.map_err(|cause| site.error(ErrorKind::CudaUnavailable, cause))?;
+    let (mut runtime, mut driver) = (0, 0);
+    // SAFETY: it writes two integers.
+    unsafe { check((api.versions)(&mut runtime, &mut driver), site) }?;
+    Ok((runtime, driver))
+}
+
 /// The error with which every CUDA call now fails, if there is one.
 pub(in crate::raw) fn lasting_failure() -> Option<Failure> {
     let runtime = RUNTIME.get()?.as_ref().ok()?;

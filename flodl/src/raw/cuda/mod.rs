@@ -11,7 +11,7 @@ mod stream;
 
 pub use event::EventHandle;
 pub(super) use gpu::lasting_failure;
-pub use gpu::{Gpu, device_count, empty_cache};
+pub use gpu::{Gpu, device_count, empty_cache, versions};
 pub use graph::{GraphHandle, exclude_captures, is_capturing, mark_capture};
 pub use pinned::{DirectUploads, Pinned};
 pub use stream::StreamId;
