@@ -40,9 +40,9 @@ fn reading_a_value_on_the_host() -> Result<()> {
 }
 
 #[cuda_test]
-fn the_reason_is_printed_once() {
+fn the_reason_is_printed_once_by_each_of_a_plain_and_a_fused_step() {
     let said = child::passes(&mut child::command("compiled_changes::reading_a_value_on_the_host"));
-    assert_eq!(said.matches("a CompiledStep runs eagerly, because it reads").count(), 1, "{said}");
+    assert_eq!(said.matches("a CompiledStep runs eagerly, because it reads").count(), 2, "{said}");
 }
 
 #[cuda_test]

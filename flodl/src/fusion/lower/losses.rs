@@ -27,6 +27,8 @@ type Formula = for<'a> fn(&Signature<'_>, Arguments<'a, '_>, DType) -> Option<Va
 /// The argument at `reduction` says what becomes of the elements' losses.
 fn loss(call: &Signature<'_>, reduction: usize, formula: Formula) -> Option<Vec<Loop>> {
     let (input, result, reduction) = (call.tensor(0)?, call.result(0)?, call.integer(reduction)?);
+    // Otherwise libtorch may broadcast the input too.
+    (call.tensor(1)?.sizes() == input.sizes()).then_some(())?;
     let (builder, dtype) = (Builder::new(input.sizes()), result.real_dtype()?);
     let each = formula(call, &|at| call.value(at, dtype, &builder), dtype)?;
     let axes = if reduction == EACH { 0 } else { mask_of(0..input.sizes().len()) };

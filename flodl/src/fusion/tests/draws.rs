@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::{Case, Dice, H100, SITE, on_each_device, run};
+use super::{Case, Dice, H100, SITE, assert_within, on_each_device, run};
 use crate::autograd::checkpoint;
 use crate::error::Result;
 use crate::fusion::Target;
@@ -75,7 +75,7 @@ on_each_device! {
         let cases = [Case { expected: step().and_then(|_| step())?, ..case }];
         generator.handle.set_state(&start, SITE)?;
         run(&cases)?;
-        cases[0].assert_within(1e-12)
+        assert_within(&cases, 1e-12)
     }
 
 }

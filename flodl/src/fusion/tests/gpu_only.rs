@@ -1,6 +1,6 @@
 //! The rules for operators that a CPU does not have, on traces of their nearest kin that are made over.
 
-use super::{Case, Dice, H100, SITE, run};
+use super::{Case, Dice, H100, SITE, assert_within, run};
 use crate::error::Result;
 use crate::fusion::program::{Arg, Call, Work};
 use crate::fusion::{Fused, trace};
@@ -49,7 +49,7 @@ fn check(shape: &[usize], traced: Function, changes: [Change; 2], meant: Functio
     }];
     assert_eq!(cases[0].calls(), [""; 0]);
     run(&cases)?;
-    cases[0].assert_within(1e-12)
+    assert_within(&cases, 1e-12)
 }
 
 #[test]

@@ -8,11 +8,15 @@ mod models;
 mod operators;
 mod random;
 
+use std::collections::HashMap;
+
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, SeedableRng};
 
+use super::gpu::builder;
 use super::program::Role;
 use super::{Fused, Loaded, Target, trace};
+use crate::cuda::KernelBuilder;
 use crate::error::{Result, Site};
 use crate::raw::{Form, Layout};
 use crate::{CudaStream, DType, Device, Generator, Tensor, no_grad};
@@ -84,9 +88,8 @@ impl Case {
         Ok(Self { name: name.into(), fused, results, expected, _step: Box::new(step) })
     }
 
-    /// No element may be further from eager's than this share of the largest, or of 1.
-    #[track_caller]
-    fn assert_within(&self, tolerance: f64) -> Result<()> {
+    /// The first element that is further from eager's than this share of the largest, or of 1.
+    fn fault(&self, tolerance: f64) -> Result<Option<String>> {
         for (at, (found, expected)) in self.results.iter().zip(&self.expected).enumerate() {
             let numbers = |tensor: &Tensor| tensor.to_dtype(DType::F64)?.to_vec::<f64>();
             let (found, expected) = (numbers(found)?, numbers(expected)?);
@@ -96,14 +99,13 @@ impl Case {
                 a == b || (a - b).abs() <= most || (a.is_nan() && b.is_nan())
             };
             if let Some(index) = found.iter().zip(&expected).position(|pair| !agree(pair)) {
-                let (name, fused, found, expected) =
-                    (&self.name, &self.fused, found[index], expected[index]);
-                panic!(
-                    "{name}: result {at} has {found} at {index}, and should have {expected}\n{fused}"
-                );
+                let (found, expected) = (found[index], expected[index]);
+                return Ok(Some(format!(
+                    "result {at} has {found} at {index}, and should have {expected}"
+                )));
             }
         }
-        Ok(())
+        Ok(None)
     }
 
     /// The operators that are left to libtorch.
@@ -112,19 +114,47 @@ impl Case {
     }
 }
 
+/// It shows all the cases that have a fault, since a run on a GPU is not quickly repeated.
+#[track_caller]
+fn assert_faultless(cases: &[Case], fault: impl Fn(&Case) -> Result<Option<String>>) -> Result<()> {
+    let mut faults = String::new();
+    for case in cases {
+        faults
+            .extend(fault(case)?.map(|fault| format!("{}: {fault}\n{}\n", case.name, case.fused)));
+    }
+    assert!(faults.is_empty(), "{faults}");
+    Ok(())
+}
+
+#[track_caller]
+fn assert_within(cases: &[Case], tolerance: f64) -> Result<()> {
+    assert_faultless(cases, |case| case.fault(tolerance))
+}
+
+/// Compiles the kernels of all the cases together, which keeps every core busy.
+fn compile(cases: &[Case], device: Device) -> Result<()> {
+    let launches = cases.iter().flat_map(|case| case.fused.kernels());
+    let distinct: HashMap<_, _> =
+        launches.map(|launch| (&launch.source, builder(launch))).collect();
+    KernelBuilder::build_all(&Vec::from_iter(distinct.into_values()), device, SITE).map(drop)
+}
+
 /// Takes two fused steps of each case. On the CPU, the second has its lanes run in a random order.
 fn run(cases: &[Case]) -> Result<()> {
-    let on_host =
-        || cases.iter().map(|case| &case.fused).filter(|fused| !fused.program.device.is_cuda());
-    let host = on_host().next().map(|_| Host::new(on_host()));
+    let (device, steps) = (cases[0].fused.program.device, cases.iter().map(|case| &case.fused));
+    let host = if device.is_cuda() {
+        compile(cases, device).map(|()| None)?
+    } else {
+        Some(Host::new(steps))
+    };
     for Case { name, fused, .. } in cases {
         lanes::assert_sound(fused);
-        let run_twice = || match (&host, fused.program.device) {
-            (Some(host), Device::Cpu) => {
+        let run_twice = || match &host {
+            Some(host) => {
                 fused.run(host, SITE)?.hand_over(SITE)?;
                 lanes::run_in_any_order(fused, host)
             }
-            (_, device) => {
+            None => {
                 let loaded = Loaded::new(fused, &CudaStream::current(device)?, SITE)?;
                 (0..2).try_for_each(|_| {
                     let hand_over = loaded.queue(SITE)?;

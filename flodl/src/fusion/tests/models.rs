@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::{Case, Dice, H100, SITE, SMALL, on_each_device, run};
+use super::{Case, Dice, H100, SITE, SMALL, assert_within, on_each_device, run};
 use crate::error::Result;
 use crate::fusion::loops::Loop;
 use crate::fusion::schedule::{MAIN, peak_bytes};
@@ -191,7 +191,7 @@ on_each_device! {
         run(&cases)?;
         assert!(cases.iter().flat_map(Case::calls).all(|call| !call.starts_with("_fused_")));
         // A GPU's AdamW takes its rate as an `f32`.
-        cases.iter().try_for_each(|case| case.assert_within(1e-7))
+        assert_within(&cases, 1e-7)
     }
 
     fn a_recurrent_layer_of_libtorch_is_called_as_it_was(device) {
@@ -207,7 +207,7 @@ on_each_device! {
         let task = Task(Sequential::new().with(Last(Lstm::new(8, 8)?)), vec![3, 4, 8], 4);
         let cases = [task.case(DType::F32, device, H100, adamw)?];
         run(&cases)?;
-        cases[0].assert_within(1e-4)
+        assert_within(&cases, 1e-4)
     }
 
     fn gradients_are_as_near_the_truth_as_eager_ones(device) {
@@ -242,7 +242,7 @@ fn exact_training_has_the_same_bits() -> Result<()> {
     let cases = tasks()?.map(|task| task.case(DType::BF16, Device::Cpu, target, adamw).unwrap());
     run(&cases)?;
     assert!(cases[0].fused.to_string().contains("_fused_adamw_: fusing it would change its bits"));
-    cases.iter().try_for_each(|case| case.assert_within(0.0))
+    assert_within(&cases, 0.0)
 }
 
 #[test]
@@ -296,7 +296,7 @@ fn a_loss_in_blocks_is_one_kernel_that_reads_the_logits_and_writes_over_them() -
         cases[0].fused
     );
     run(&cases)?;
-    cases[0].assert_within(2e-2)
+    assert_within(&cases, 2e-2)
 }
 
 #[test]
@@ -384,7 +384,7 @@ fn updates_that_wait_for_one_norm_share_their_launches() -> Result<()> {
     assert!(kernels_with(&case, "_fused_adam_").len() <= 3, "{}", case.fused);
     let cases = [case];
     run(&cases)?;
-    cases[0].assert_within(1e-5)
+    assert_within(&cases, 1e-5)
 }
 
 #[cfg(feature = "cuda")]

@@ -1,6 +1,6 @@
 //! Each rule, forward and backward, and each shape of kernel.
 
-use super::{Case, Dice, H100, SITE, SMALL, on_each_device, run};
+use super::{Case, Dice, H100, SITE, SMALL, assert_faultless, assert_within, on_each_device, run};
 use crate::error::Result;
 use crate::fusion::kernel::Launch;
 use crate::fusion::{Fused, Target, trace};
@@ -52,16 +52,10 @@ fn tolerance(dtype: DType) -> f64 {
 /// Runs the cases, of which libtorch may keep only the operators in `left`.
 fn check(cases: &[Case], left: &[&str]) -> Result<()> {
     run(cases)?;
-    for case in cases {
-        assert!(
-            case.calls().iter().all(|call| left.contains(call)),
-            "{}: {}",
-            case.name,
-            case.fused
-        );
-        case.assert_within(tolerance(case.results[0].dtype()))?;
-    }
-    Ok(())
+    assert_faultless(cases, |case| match case.calls().iter().find(|call| !left.contains(call)) {
+        Some(call) => Ok(Some(format!("{call} is left"))),
+        None => case.fault(tolerance(case.results[0].dtype())),
+    })
 }
 
 fn positive(x: &Tensor) -> Result<Tensor> {
@@ -266,7 +260,7 @@ on_each_device! {
         let step = move || Ok(vec![x.batch_norm(true, BatchNormOptions::default())?]);
         let cases = [Case { expected: vec![exact], ..Case::new("batch norm", device, H100, step)? }];
         run(&cases)?;
-        cases[0].assert_within(1e-4)
+        assert_within(&cases, 1e-4)
     }
 
     fn memory_is_saved_on_indices_and_on_inputs_that_are_spent(device) {
@@ -286,13 +280,14 @@ on_each_device! {
             x.complex(y)?.conj()?.imag()? * 2;
             x.narrow(0, 0, 0)?.exp()?.sum(..)? + y;
             x.sort(-1, false)?.0 * y;
+            aten!("mse_loss", y.detach()?, y.detach()?.unsqueeze(1)?);
             x.floor_divide(&positive(y)?)?.detach();
         };
         let all = cases(LEFT, &[&[4, 6], &[6]], &[DType::F32], device, H100)?;
         run(&all)?;
         assert!(all.iter().all(|case| !case.calls().is_empty()));
         assert!(all[0].fused.to_string().contains("1 × _softmax: no kernel is generated for these"));
-        all.iter().try_for_each(|case| case.assert_within(1e-5))
+        assert_within(&all, 1e-5)
     }
 }
 

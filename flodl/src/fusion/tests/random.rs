@@ -1,8 +1,9 @@
 //! Seeded random programs, with views, writes in place, broadcasting and backward passes.
 
-use super::{Case, Dice, H100, SMALL, on_each_device, run};
+use super::{Case, Dice, H100, SITE, SMALL, assert_within, on_each_device, run};
 use crate::error::Result;
-use crate::fusion::Target;
+use crate::fusion::program::{Call, Node};
+use crate::fusion::{Fused, Target, trace};
 use crate::{DType, Device, INFER, Index, Tensor};
 
 /// A new tensor from the latest, `x`, and another, `y`. Most fail for most shapes.
@@ -101,7 +102,7 @@ impl Recipe {
             let (x, y) = (dice.pick(&pool[pool.len() - 2..]), dice.pick(&pool));
             let made = dice.pick(&self.moves)(x, y, &mut dice)?;
             if !(1..5000).contains(&made.numel()) {
-                return Err(super::SITE.error(crate::ErrorKind::Shape, "too large or too small"));
+                return Err(SITE.error(crate::ErrorKind::Shape, "too large or too small"));
             }
             pool.push(made);
         }
@@ -113,6 +114,13 @@ impl Recipe {
             results.extend(inputs.iter().filter_map(Tensor::grad));
         }
         Ok([&results, inputs].concat())
+    }
+
+    /// Whether it writes in place over what other elements read. Fusion leaves that to libtorch, whose
+    /// kernel for a GPU then gives other results from run to run.
+    fn may_race(&self, inputs: &[Tensor]) -> Result<bool> {
+        let fused = Fused::new(trace(Device::Cpu, SITE, || self.play(inputs))?.1, &H100).unwrap();
+        Ok(fused.program.nodes.iter().filter_map(Node::as_call).any(Call::writes_in_place))
     }
 }
 
@@ -132,7 +140,7 @@ fn case(
     let (mut dice, inputs) = (Dice::new(seed), recipe.inputs(dtype, Device::Cpu)?);
     for _ in 0..24 {
         recipe.played.push(dice.below(usize::MAX) as u64);
-        if recipe.play(&inputs).is_err() {
+        if recipe.play(&inputs).is_err() || (device.is_cuda() && recipe.may_race(&inputs)?) {
             recipe.played.pop();
         }
     }
@@ -161,7 +169,7 @@ on_each_device! {
         let cases = cases.collect::<Result<Vec<_>>>()?;
         assert_most_is_fused(&cases);
         run(&cases)?;
-        cases.iter().try_for_each(|case| case.assert_within(1e-9))
+        assert_within(&cases, 1e-9)
     }
 
     fn exact_programs_give_the_same_bits(device) {
@@ -171,6 +179,6 @@ on_each_device! {
         let cases = cases.collect::<Result<Vec<_>>>()?;
         assert_most_is_fused(&cases);
         run(&cases)?;
-        cases.iter().try_for_each(|case| case.assert_within(0.0))
+        assert_within(&cases, 0.0)
     }
 }
