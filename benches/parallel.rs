@@ -4,7 +4,7 @@
 use std::time::Instant;
 
 use clap::Parser;
-use flodl::distributed::{DataParallel, Group, relaunch};
+use flodl::distributed::{DataParallel, Group, Role, relaunch};
 use flodl::nn::{Linear, Relu, Sequential, cross_entropy};
 use flodl::optim::AdamW;
 use flodl::prelude::*;
@@ -28,7 +28,7 @@ const ROUNDS: usize = 5;
 
 fn main() -> Result<()> {
     let Args { ranks, width, steps, .. } = Args::parse();
-    if relaunch(ranks)? {
+    if relaunch(ranks)? == Role::Launcher {
         return Ok(());
     }
     let group = Group::builder().device(Device::Cpu).join()?;

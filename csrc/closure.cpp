@@ -38,6 +38,29 @@ class Closure final : public torch::CustomClassHolder {
   flodl_closure closure_;
 };
 
+// The hooks on all of a node's outputs. libtorch gives each tensor an entry in the node's list, and
+// a hook that added one would move that list while the backward pass goes through it.
+struct OutputHooks final : torch::autograd::FunctionPreHook {
+  std::vector<std::pair<size_t, c10::intrusive_ptr<Closure>>> hooks;
+
+  static OutputHooks& of(torch::autograd::Node& node) {
+    for (const auto& entry : node.tensor_pre_hooks()) {
+      if (auto* ours = dynamic_cast<OutputHooks*>(entry.get())) return *ours;
+    }
+    node.add_tensor_pre_hook(std::make_unique<OutputHooks>());
+    return of(node);
+  }
+
+  Tensors operator()(const Tensors& given) override {
+    Tensors gradients = given;
+    for (const auto& [output, hook] : std::vector(hooks)) {
+      at::Tensor replacement = hook->call({gradients[output]}, 1)[0];
+      if (replacement.defined()) gradients[output] = std::move(replacement);
+    }
+    return gradients;
+  }
+};
+
 class Arrival final : public torch::autograd::PostAccumulateGradHook {
  public:
   explicit Arrival(flodl_closure closure) : closure_(closure) {}
@@ -118,7 +141,12 @@ void install_engine() {
 flodl_error* flodl_add_hook(flodl_tensor* tensor, const flodl_closure* hook, uint32_t* id) {
   return flodl::guarded([&] {
     const auto closure = c10::make_intrusive<flodl::Closure>(*hook);
-    *id = flodl::share(tensor).register_hook([closure](const at::Tensor& gradient) {
+    const at::Tensor hooked = flodl::share(tensor);
+    if (const auto node = hooked.grad_fn()) {
+      flodl::OutputHooks::of(*node).hooks.emplace_back(hooked.output_nr(), closure);
+      return;
+    }
+    *id = hooked.register_hook([closure](const at::Tensor& gradient) {
       const auto running = closure;  // It may remove itself.
       return running->call({gradient}, 1)[0];
     });

@@ -227,7 +227,8 @@ typedef struct flodl_closure {
   flodl_closure_drop drop;
 } flodl_closure;
 
-// The hook is given the gradient, and has one result: another gradient, or null.
+// The hook is given the gradient, and has one result: another gradient, or null. Only a leaf's hook
+// gets an `id`, by which it can be removed.
 flodl_error* flodl_add_hook(flodl_tensor* tensor, const flodl_closure* hook, uint32_t* id);
 flodl_error* flodl_remove_hook(flodl_tensor* tensor, uint32_t id);
 // A leaf has at most one of these, which is called with nothing once its gradient has been added
@@ -256,7 +257,7 @@ void flodl_set_packer(flodl_packer packer);
 enum {
   // Per thread:
   FLODL_SWITCH_GRAD = 0,
-  FLODL_SWITCH_INFERENCE = 1,  // it sets the one above to the opposite
+  FLODL_SWITCH_INFERENCE = 1,
   FLODL_SWITCH_AUTOCAST = 2,
   FLODL_SWITCH_AUTOCAST_F16 = 3,  // or else bf16
   // Per process:
@@ -264,7 +265,8 @@ enum {
   FLODL_SWITCH_CUDNN_BENCHMARK = 5,
   FLODL_SWITCH_MATMUL_TF32 = 6,
   FLODL_SWITCH_CUDNN_TF32 = 7,
-  FLODL_SWITCH_COUNT = 8,
+  FLODL_SWITCH_FUSED_ATTENTION = 8,
+  FLODL_SWITCH_COUNT = 9,
 };
 
 bool flodl_switch(int32_t which);

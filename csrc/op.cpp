@@ -72,6 +72,18 @@ void check_writable(const flodl_op& op, const torch::jit::Stack& stack) {
               "an inference tensor cannot be changed outside inference mode; change a copy");
 }
 
+// libtorch counts a write only if it succeeds, but one that fails may be half done. Some backward
+// passes trust the indices that they saved.
+void note_failed_writes(const flodl_op& op, c10::ArrayRef<flodl_value> args) {
+  for (size_t i = 0; i < std::min<size_t>(args.size(), 64); ++i) {
+    if (!(op.writes >> i & 1) || args[i].kind != FLODL_VALUE_TENSOR) continue;
+    c10::TensorImpl* tensor = impl(static_cast<flodl_tensor*>(const_cast<void*>(args[i].pointer)));
+    const bool is_index =
+        c10::isIntegralType(tensor->dtype().toScalarType(), /*includeBool=*/false);
+    if (is_index && !tensor->is_inference()) tensor->bump_version();
+  }
+}
+
 }  // namespace
 
 Operator::Operator(const c10::OperatorHandle& handle) : flodl_op{}, handle(handle) {
@@ -135,7 +147,12 @@ flodl_error* flodl_op_call(const flodl_op* op, const flodl_value* args, size_t c
     const auto& handle = static_cast<const flodl::Operator*>(op)->handle;
     auto stack = flodl::bind(handle.schema(), {args, count});
     flodl::check_writable(*op, stack);
-    handle.callBoxed(stack);
+    try {
+      handle.callBoxed(stack);
+    } catch (...) {
+      flodl::note_failed_writes(*op, {args, count});
+      throw;
+    }
     if (!any_dtype) std::ranges::for_each(stack, flodl::check_representable);
     const flodl::Lent results(stack);
     receive(context, results.data(), results.size());

@@ -5,6 +5,8 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
+#include <mutex>
+
 #include "barrier.hpp"
 
 namespace flodl {
@@ -14,9 +16,10 @@ namespace {
 void set_inference(bool on) {
   alignas(c10::InferenceMode) std::byte guard[sizeof(c10::InferenceMode)];
   c10::AutogradState& state = c10::AutogradState::get_tls_state();
-  const bool threaded = state.get_multithreading_enabled();
+  const bool threaded = state.get_multithreading_enabled(), records = state.get_grad_mode();
   new (guard) c10::InferenceMode(on);
-  // The guard sets this too, which would hand the rest of a backward pass to other threads.
+  // The guard sets these too. The second would hand the rest of a backward pass to other threads.
+  state.set_grad_mode(records);
   state.set_multithreading_enabled(threaded);
 }
 
@@ -30,10 +33,18 @@ void set_autocast_dtype(c10::ScalarType dtype) {
   for (const auto device : {c10::kCPU, c10::kCUDA}) at::autocast::set_autocast_dtype(device, dtype);
 }
 
+// Some of the process's settings are several fields, and libtorch throws if it finds them at odds.
+std::unique_lock<std::mutex> turn_at(int32_t which) {
+  static std::mutex shared;
+  return which < FLODL_SWITCH_DETERMINISTIC ? std::unique_lock<std::mutex>()
+                                            : std::unique_lock(shared);
+}
+
 }  // namespace
 }  // namespace flodl
 
 bool flodl_switch(int32_t which) {
+  const auto turn = flodl::turn_at(which);
   switch (which) {
     case FLODL_SWITCH_GRAD:
       return c10::GradMode::is_enabled();
@@ -47,11 +58,12 @@ bool flodl_switch(int32_t which) {
       return at::globalContext().deterministicAlgorithms();
     case FLODL_SWITCH_CUDNN_BENCHMARK:
       return at::globalContext().benchmarkCuDNN();
-    // These two throw if libtorch's finer settings disagree with them, and none is ever used.
     case FLODL_SWITCH_MATMUL_TF32:
       return at::globalContext().allowTF32CuBLAS();
     case FLODL_SWITCH_CUDNN_TF32:
       return at::globalContext().allowTF32CuDNN();
+    case FLODL_SWITCH_FUSED_ATTENTION:
+      return at::globalContext().userEnabledFlashSDP();
     default:
       return false;
   }
@@ -59,6 +71,7 @@ bool flodl_switch(int32_t which) {
 
 flodl_error* flodl_set_switch(int32_t which, bool on) {
   return flodl::guarded([&] {
+    const auto turn = flodl::turn_at(which);
     at::Context& context = at::globalContext();
     switch (which) {
       case FLODL_SWITCH_GRAD:
@@ -78,6 +91,10 @@ flodl_error* flodl_set_switch(int32_t which, bool on) {
         return context.setAllowTF32CuBLAS(on);
       case FLODL_SWITCH_CUDNN_TF32:
         return context.setAllowTF32CuDNN(on);
+      case FLODL_SWITCH_FUSED_ATTENTION:
+        context.setSDPUseCuDNN(on);
+        context.setSDPUseMemEfficient(on);
+        return context.setSDPUseFlash(on);
       default:
         TORCH_CHECK_VALUE(false, "there is no switch ", which);
     }

@@ -13,7 +13,7 @@ use std::time::Duration;
 use clap::Parser;
 use flodl::checkpoint::{Resumable, Saver};
 use flodl::data::TensorLoader;
-use flodl::distributed::{DataParallel, Group, relaunch};
+use flodl::distributed::{DataParallel, Group, Role, relaunch};
 use flodl::metrics::Mean;
 use flodl::nn::{Linear, Sequential, Tanh, cross_entropy};
 use flodl::optim::Sgd;
@@ -126,7 +126,7 @@ fn train(args: &Args, group: &Group) -> Fallible<()> {
 }
 
 fn run(args: &Args) -> Fallible<()> {
-    if relaunch(args.ranks)? {
+    if relaunch(args.ranks)? == Role::Launcher {
         return Ok(());
     }
     let builder = Group::builder().timeout(Duration::from_secs(args.timeout));

@@ -237,7 +237,7 @@ impl Gpt2 {
         let mask;
         if past > 0 && length > 1 {
             let flags = x.options().dtype(DType::Bool);
-            mask = Tensor::ones(&[length, past + length], flags)?.tril(past as i32)?;
+            mask = Tensor::ones(&[length, past + length], flags)?.tril(past as isize)?;
             options = options.mask(&mask);
         }
         cache.blocks.resize(self.blocks.len(), None);

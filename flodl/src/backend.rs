@@ -76,6 +76,18 @@ pub fn is_cudnn_tf32() -> bool {
     Switch::CudnnTf32.is_on()
 }
 
+/// Lets attention use fused kernels, such as FlashAttention; on unless set. Those have no second
+/// derivative, so turn it off for a gradient penalty.
+#[track_caller]
+pub fn set_fused_attention(on: bool) -> Result<()> {
+    Switch::FusedAttention.set(on, Site::here("set_fused_attention"))
+}
+
+/// Whether [`set_fused_attention`] is on.
+pub fn is_fused_attention() -> bool {
+    Switch::FusedAttention.is_on()
+}
+
 /// Sets how many threads an operation uses on the CPU, for this thread and for those that have not
 /// run one yet. It is the number of cores unless set. The last bits of sums depend on it.
 #[track_caller]

@@ -51,6 +51,8 @@ pub enum ErrorKind {
     Io,
     /// A file does not hold what it should.
     Format,
+    /// A state dict or a checkpoint has other keys or shapes than what it is loaded into.
+    StateMismatch,
     /// Anything else.
     Other,
 }

@@ -52,12 +52,14 @@ pub use cuda::{CudaEvent, CudaEventFlags, CudaStream, SharedTensor, Worker};
 pub use device::Device;
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
-pub use module::{Buffer, LoadOptions, LoadReport, Mode, Module, Parameter, Summary, Visitor};
+pub use module::{
+    Buffer, LoadOptions, LoadReport, Misshapen, Mode, Module, Parameter, Summary, Visitor,
+};
 pub use scalar::Scalar;
 pub use tensor::{
-    AttentionOptions, Axes, BatchNormOptions, ConvOptions, Extent, FftNorm, Generator, INFER,
-    Index, Indices, Interpolation, MemoryFormat, OpValue, Operand, Outside, Pad, PoolOptions,
-    Reduce, Tensor, TensorGroup, TensorOptions, call_op, manual_seed,
+    AttentionOptions, Axes, BatchNormOptions, ConvOptions, Extent, FftNorm, Generator, GridPadding,
+    INFER, Index, Indices, Interpolation, MemoryFormat, OpValue, Operand, Pad, PoolOptions, Reduce,
+    Tensor, TensorGroup, TensorOptions, call_op, manual_seed,
 };
 
 /// The names that nearly every training program uses: `use flodl::prelude::*`.

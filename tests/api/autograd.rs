@@ -75,7 +75,7 @@ fn what_inference_mode_makes_cannot_be_saved_for_a_backward_pass() -> Result<()>
 #[serial]
 fn misuse_is_an_error() -> Result<()> {
     let (x, kind) = (leaf()?, ErrorKind::Autograd);
-    assert_fails(x.detach()?.sum(..)?.backward(), kind, &["does not require grad"]);
+    assert_fails(x.detach()?.sum(..)?.backward(), kind, &["does not require a gradient"]);
     assert_fails(x.exp()?.backward(), kind, &["scalar", "f32[2]"]);
     assert_fails(x.add_(1), kind, &["in-place"]);
     assert_fails(x.copy_from_slice(&[0.0_f32; 2]), kind, &["in-place"]);

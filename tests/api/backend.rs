@@ -1,5 +1,6 @@
 //! The switches, and runs that repeat.
 
+use flodl::autograd::{GradOptions, grad};
 use flodl::backend;
 use flodl::data::{Loader, from_fn};
 use flodl::nn::{Dropout, Linear, Lstm, Masks, TransformerEncoderLayer, cross_entropy};
@@ -23,6 +24,26 @@ fn the_switches_start_as_pytorchs_and_can_be_set() -> Result<()> {
     assert_eq!(std::thread::spawn(backend::num_threads).join().unwrap()?, 3);
     assert_fails(backend::set_num_threads(0), ErrorKind::InvalidArgument, &["0"]);
     Ok(())
+}
+
+#[test]
+fn attention_has_a_second_derivative_unless_it_is_fused() -> Result<()> {
+    if child::ran_alone() {
+        return Ok(());
+    }
+    let x = Tensor::randn(&[1, 2, 8, 8], test_opts())?.with_grad()?;
+    let penalise = || {
+        let mixed =
+            x.scaled_dot_product_attention(&x, &x, Default::default())?.square()?.sum(..)?;
+        grad(&mixed, &[&x], GradOptions::default().create_graph(true))?[0]
+            .square()?
+            .sum(..)?
+            .backward()
+    };
+    assert!(backend::is_fused_attention());
+    assert_fails(penalise(), ErrorKind::Unsupported, &["set_fused_attention"]);
+    backend::set_fused_attention(false)?;
+    penalise()
 }
 
 #[cuda_test]

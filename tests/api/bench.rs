@@ -49,7 +49,7 @@ fn variants_take_turns_in_changing_order() -> Result<()> {
     let comparison =
         bench.variant("a", || work('a', MS)).variant("b", || work('b', 40 * MS)).compare()?;
     assert!(calls.borrow().ends_with("baabbaabbaab"), "{calls:?}");
-    let [first, second] = [0, 1].map(|at| comparison.variants[at].2);
+    let [first, second] = [0, 1].map(|at| comparison.variants[at].ratio);
     assert_eq!((first.low, first.estimate, first.high), (1.0, 1.0, 1.0));
     assert!(
         second.low <= second.estimate && second.estimate <= second.high && second.estimate > 1.0
@@ -88,7 +88,7 @@ fn twice_the_work_has_a_ratio_of_two() -> Result<()> {
     let stream = current()?;
     let bench = quick(test_device()).variant("one", || stall(&stream, MS));
     let comparison = bench.variant("two", || stall(&stream, 2 * MS)).compare()?;
-    assert!((comparison.variants[1].2.estimate - 2.0).abs() < 0.1, "{comparison}");
+    assert!((comparison.variants[1].ratio.estimate - 2.0).abs() < 0.1, "{comparison}");
     Ok(())
 }
 

@@ -258,7 +258,7 @@ fn a_checkpoint_that_does_not_fit_lists_why_and_changes_nothing() -> Result<()> 
     let before = bytes_of(&mut wider)?;
     let words =
         ["net.1.weight is f32[3, 3], and f32[4, 4]", "optimizer.state.net.0.weight.exp_avg is"];
-    assert_fails(checkpoint.restore(&mut wider), ErrorKind::Shape, &words);
+    assert_fails(checkpoint.restore(&mut wider), ErrorKind::StateMismatch, &words);
     assert!(bytes_of(&mut wider)? == before);
 
     let pair = |all: Vec<flodl::Parameter>| {
@@ -268,7 +268,7 @@ fn a_checkpoint_that_does_not_fit_lists_why_and_changes_nothing() -> Result<()> 
     other.learn()?;
     let before = bytes_of(&mut other)?;
     let words = ["optimizer.0.lr is missing", "exp_avg_sq is unexpected"];
-    assert_fails(checkpoint.restore(&mut other), ErrorKind::Shape, &words);
+    assert_fails(checkpoint.restore(&mut other), ErrorKind::StateMismatch, &words);
     assert!(bytes_of(&mut other)? == before);
 
     checkpoint.restore_field("net", &mut other.net)?;
@@ -328,7 +328,7 @@ fn a_loader_goes_on_from_its_sample() -> Result<()> {
         Ok(TensorLoader::new(Tensor::arange(0, samples, 1, Default::default())?, size)?
             .shuffle(seed))
     };
-    let rest = |batches: flodl::data::Batches<Tensor>| {
+    let rest = |batches: flodl::data::TensorEpoch<Tensor>| {
         Tensor::cat(&batches.collect::<Result<Vec<_>>>()?, 0)?.to_vec::<f32>()
     };
     let mut loader = make(20, 4, 1)?;
@@ -352,7 +352,7 @@ fn a_loader_goes_on_from_its_sample() -> Result<()> {
     assert_eq!((loader.position().epoch, loader.position().batch), (7, 0));
 
     let mut longer = make(21, 4, 2)?;
-    assert_fails(checkpoint.restore(&mut longer), ErrorKind::Shape, &["among 20 samples"]);
+    assert_fails(checkpoint.restore(&mut longer), ErrorKind::StateMismatch, &["among 20 samples"]);
     assert_eq!(longer.position(), Default::default());
     Ok(())
 }
@@ -367,11 +367,19 @@ fn values_come_back_bit_for_bit_and_only_as_their_own_type() -> Result<()> {
     let mut found = Values { 2: Some(1.0), ..Default::default() };
     Checkpoint::of(&mut values)?.restore(&mut found)?;
     assert_eq!(found, values);
-    assert_fails(Checkpoint::of(&mut -1_i64)?.restore(&mut 0_u32), ErrorKind::Shape, &["no u32"]);
-    assert_fails(Checkpoint::of(&mut 1.0_f32)?.restore(&mut 0_i32), ErrorKind::Shape, &["no i32"]);
+    assert_fails(
+        Checkpoint::of(&mut -1_i64)?.restore(&mut 0_u32),
+        ErrorKind::StateMismatch,
+        &["no u32"],
+    );
+    assert_fails(
+        Checkpoint::of(&mut 1.0_f32)?.restore(&mut 0_i32),
+        ErrorKind::StateMismatch,
+        &["no i32"],
+    );
     assert_fails(
         Checkpoint::of(&mut vec![255_u8])?.restore(&mut String::new()),
-        ErrorKind::Shape,
+        ErrorKind::StateMismatch,
         &["no text"],
     );
 
@@ -382,7 +390,7 @@ fn values_come_back_bit_for_bit_and_only_as_their_own_type() -> Result<()> {
     let mut stored = vec![("0".to_owned(), ones.clone())];
     assert_fails(
         Checkpoint::of(&mut stored)?.restore(&mut learnt),
-        ErrorKind::Shape,
+        ErrorKind::StateMismatch,
         &["1 is missing"],
     );
     assert_eq!(learnt.0.data_ptr(), own.data_ptr());

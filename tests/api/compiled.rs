@@ -185,6 +185,14 @@ fn a_generator_of_ones_own_advances_in_replays() -> Result<()> {
 }
 
 #[cuda_test]
+fn a_step_that_is_not_enabled_only_calls_the_closure() -> Result<()> {
+    let (mut step, x) = (CompiledStep::new().enabled(false), Tensor::ones(&[], test_opts())?);
+    (0..6).try_for_each(|_| step.run([&x], |[x]| x * 2).map(drop))?;
+    assert_eq!((step.stats().eager, step.eager_reasons().len()), (6, 0));
+    Ok(())
+}
+
+#[cuda_test]
 fn each_key_gets_a_graph() -> Result<()> {
     let (mut step, x) = (CompiledStep::new(), Tensor::ones(&[], test_opts())?);
     for scale in [2, 3].repeat(6) {

@@ -79,7 +79,7 @@ fn replays_skip_steps_that_overflow_and_adjust_the_scale() -> Result<()> {
                     scaler.update().map(|()| loss)
                 })?;
                 assert_eq!(net.head.weight.equal(&before)?, overflows);
-                scales.push(scaler.get_scale()? as u32);
+                scales.push(scaler.current_scale()? as u32);
             }
             assert_eq!(scales, [32, 32, 32, 64, 64, 64, 32, 16, 16, 16, 32]);
             Ok(())

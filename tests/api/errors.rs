@@ -1,6 +1,6 @@
 //! Mistakes are errors that name the operation, what it got and the caller's line.
 
-use flodl::ErrorKind::{self, DType, Index, InvalidArgument, Shape};
+use flodl::ErrorKind::{self, Autograd, DType, Index, InvalidArgument, Shape};
 use flodl::nn::{BatchNorm2d, Conv2d, Dropout, Linear, Relu, Sequential, cross_entropy};
 use flodl::testing::{cuda_test, test_opts};
 use flodl::{BatchNormOptions, Complex, ConvOptions, Device, INFER, Module, Result, Tensor};
@@ -135,5 +135,19 @@ fn device_mistakes() -> Result<()> {
     check(BatchNorm2d::new(2)?.forward(&image), kind, "batch_norm", &["on cuda:0", "on cpu"]);
     check(cross_entropy(&gpu, &labels), kind, "cross_entropy", &["on cuda:0", "on cpu"]);
     check(flodl::Generator::new(Device::Cpu, 0)?.rand(&[1], test_opts()), kind, "rand", &[]);
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn advice_is_for_flodl_and_not_for_python() -> Result<()> {
+    let x = zeros(&[2]).with_grad()?;
+    check(&x * flodl::inference_mode(|| x.exp()), Autograd, "mul", &["`copy`"]);
+    check(flodl::no_grad(|| x.sum(..))?.backward(), Autograd, "backward", &["`no_grad`"]);
+    check(1.0 - x.gt(0)?, DType, "sub", &["`logical_not` inverts"]);
+    let (grown, again) = (x.exp()?, x.exp()?.sum(..)?);
+    grown.mul_(2)?;
+    check(grown.sum(..)?.backward(), Autograd, "backward", &["optimizer's step"]);
+    check(again.backward().and_then(|()| again.backward()), Autograd, "backward", &["`detach`"]);
     Ok(())
 }

@@ -82,6 +82,19 @@ fn plans_are_reused_within_the_capacity() -> Result<()> {
 }
 
 #[cuda_test]
+fn plans_can_be_dropped_while_another_thread_transforms() -> Result<()> {
+    let plans = FftPlans::of(test_device())?;
+    std::thread::scope(|scope| {
+        let check = |_| transform(64)?.abs()?.sum(..)?.item().map(|sum: f32| assert_eq!(sum, 64.0));
+        let transforms = scope.spawn(move || (0..200).try_for_each(check));
+        while !transforms.is_finished() {
+            plans.clear()?;
+        }
+        transforms.join().unwrap()
+    })
+}
+
+#[cuda_test]
 fn a_compiled_step_keeps_its_plans() -> Result<()> {
     let plans = FftPlans::of(test_device())?;
     let usual = plans.capacity()?;

@@ -299,7 +299,7 @@ fn a_partial_load_reports_what_it_left_and_a_failed_one_changes_nothing() -> Res
     );
     assert_fails(
         new.load_state_dict_with(&given, &options),
-        ErrorKind::Shape,
+        ErrorKind::StateMismatch,
         &["extra", "1.bias", "[5, 2]"],
     );
     let mut complex = old.0.state_dict()?;

@@ -56,6 +56,10 @@ fn complex_numbers_need_only_rusts_alignment() -> Result<()> {
 #[serial]
 fn the_two_half_types_are_not_mixed_up() -> Result<()> {
     let value = tensor(&[1.5_f32], &[]);
+    assert_eq!(value.to_dtype(DType::F16)?.item::<f64>()?, 1.5);
+    assert_eq!(value.to_dtype(DType::U8)?.item::<i64>()?, 1);
+    assert_fails(value.to_dtype(DType::I16)?.item::<f32>(), ErrorKind::DType, &[]);
+    assert_fails(value.to_dtype(DType::F64)?.item::<f32>(), ErrorKind::DType, &[]);
     assert_eq!(value.to_dtype(DType::F16)?.item::<f16>()?, f16::from_f32(1.5));
     assert_eq!(value.to_dtype(DType::BF16)?.item::<bf16>()?, bf16::from_f32(1.5));
     Ok(())

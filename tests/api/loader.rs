@@ -1,6 +1,6 @@
 //! Batches from tensors.
 
-use flodl::data::TensorLoader;
+use flodl::data::{TensorLoader, pad_batch};
 use flodl::testing::test_device;
 use flodl::{Device, ErrorKind, Result, Tensor};
 use serial_test::serial;
@@ -67,4 +67,15 @@ fn unequal_lengths_and_empty_batches_are_refused() {
     assert_fails(TensorLoader::new(uneven, 2), ErrorKind::Shape, &["[10]", "[5, 2]"]);
     assert_fails(TensorLoader::new(tensor(&[1], &[]), 2), ErrorKind::Shape, &[]);
     assert_fails(loader(0), ErrorKind::InvalidArgument, &["zero"]);
+}
+
+#[test]
+fn only_sequences_of_like_entries_are_padded() {
+    let zeros = |shape: &[usize]| Tensor::zeros(shape, Default::default()).unwrap();
+    let padded =
+        |shapes: &[&[usize]]| pad_batch(&Vec::from_iter(shapes.iter().copied().map(zeros)), 1.0);
+    assert_eq!(padded(&[&[0, 3], &[2, 3]]).unwrap().shape(), [2, 2, 3]);
+    for shapes in [&[&[2, 3][..], &[2, 1]][..], &[&[]], &[]] {
+        crate::assert_fails(padded(shapes), flodl::ErrorKind::Shape, &["first axis"]);
+    }
 }

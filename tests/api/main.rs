@@ -47,6 +47,7 @@ mod separation;
 mod shared;
 mod signal;
 mod skipping;
+mod soundness;
 mod spans;
 mod stalling;
 mod streamed;

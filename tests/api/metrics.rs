@@ -25,7 +25,7 @@ fn a_mean_weighs_its_values_in_full_precision() -> Result<()> {
     assert!(mean.value()?.is_nan());
     mean.add_weighted(&tensor(&[2.0_f32], &[]).with_grad()?, 3.0)?;
     inference_mode(|| mean.add(&tensor(&[10_i64], &[1])))?;
-    assert_eq!((mean.value()?, mean.download()?.wait()?), (4.0, vec![4.0]));
+    assert_eq!((mean.value()?, mean.take_download()?.wait()?), (4.0, vec![4.0]));
     mean.add(&tensor(&[bf16::ONE; 1001], &[1001]))?;
     mean.add(&tensor(&[true], &[]))?;
     mean.add_weighted(&tensor(&[f32::NAN], &[]), 0.0)?;

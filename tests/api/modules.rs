@@ -111,7 +111,7 @@ fn a_load_that_does_not_fit_lists_every_fault_and_changes_nothing() -> Result<()
     state[2].1 = before.clone();
     let faults =
         ["stray is unexpected", "blocks.0.second.weight is missing", "heads.1.type is [2, 2]"];
-    assert_fails(target.load_state_dict(&state), ErrorKind::Shape, &faults);
+    assert_fails(target.load_state_dict(&state), ErrorKind::StateMismatch, &faults);
     assert_close(&target.tied, &before);
     Ok(())
 }

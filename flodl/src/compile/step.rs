@@ -1,8 +1,7 @@
 //! The public face: sorting calls into variants.
 
-use std::any::TypeId;
+use std::any::{Any, TypeId};
 use std::fmt;
-use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::Body;
 use super::log::{Log, StepStats};
@@ -26,15 +25,31 @@ pub struct CompiledStep {
     variants: Vec<(Key, Variant)>,
     log: Log,
     fuse: bool,
+    is_off: bool,
 }
 
 /// What is known of a call before it runs.
 #[derive(PartialEq)]
 struct Key {
     closure: TypeId,
-    given: u64,
+    given: Given,
     switches: u32,
     inputs: Vec<InputKey>,
+}
+
+/// The caller's key, and how to compare it with one of any type.
+struct Given(Box<dyn Any>, fn(&dyn Any, &dyn Any) -> bool);
+
+impl Given {
+    fn new<K: Eq + 'static>(key: K) -> Self {
+        Self(Box::new(key), |own, other| own.downcast_ref::<K>() == other.downcast_ref())
+    }
+}
+
+impl PartialEq for Given {
+    fn eq(&self, other: &Self) -> bool {
+        self.1(&*self.0, &*other.0)
+    }
 }
 
 #[derive(PartialEq)]
@@ -65,6 +80,8 @@ impl CompiledStep {
     setters! {
         /// Whether to [fuse](#fusion) the step's kernels; false unless set.
         fuse: bool;
+        /// Whether it makes graphs at all; true unless set. If not, it only calls the closure.
+        enabled: bool => is_off = !enabled;
     }
 
     /// Takes one step on `inputs`. The closure may return any [`TensorGroup`].
@@ -82,15 +99,13 @@ impl CompiledStep {
     #[track_caller]
     pub fn run_keyed<const N: usize, O: TensorGroup, F: FnMut([&Tensor; N]) -> Result<O>>(
         &mut self,
-        key: impl Hash,
+        key: impl Eq + 'static,
         inputs: [&Tensor; N],
         mut step: F,
     ) -> Result<O> {
         let site = Site::here("CompiledStep::run");
-        let mut hasher = DefaultHasher::new();
-        key.hash(&mut hasher);
         let body = &mut |inputs: &[Tensor]| step(std::array::from_fn(|index| &inputs[index]));
-        self.dispatch(typeid::of::<F>(), hasher.finish(), &inputs.map(Tensor::clone), site, body)
+        self.dispatch(typeid::of::<F>(), Given::new(key), &inputs.map(Tensor::clone), site, body)
     }
 
     /// How the calls so far have run.
@@ -125,13 +140,13 @@ impl CompiledStep {
     fn dispatch<O: TensorGroup>(
         &mut self,
         closure: TypeId,
-        given: u64,
+        given: Given,
         inputs: &[Tensor],
         site: Site,
         body: Body<'_, O>,
     ) -> Result<O> {
         // Inside another step, this one becomes part of that one's graph.
-        if is_recording() || !cuda::is_available() {
+        if self.is_off || is_recording() || !cuda::is_available() {
             return self.log.run_plainly(inputs, body);
         }
         let switches = switch::positions();
@@ -214,6 +229,14 @@ mod tests {
     use super::*;
     use crate::raw::aten;
     use crate::testing::{cuda_test, test_opts};
+
+    #[test]
+    fn keys_are_compared_whole_and_by_type() {
+        assert!(Given::new((1, "a")) == Given::new((1, "a")));
+        assert!(
+            Given::new((1, "a")) != Given::new((1, "b")) && Given::new(1_u8) != Given::new(1_i8)
+        );
+    }
 
     /// Inverting waits for the GPU deep inside libtorch, so only CUDA's refusal shows it.
     #[cuda_test]

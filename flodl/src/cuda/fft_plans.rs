@@ -109,3 +109,11 @@ impl Drop for PlanHold {
         }
     }
 }
+
+/// The shim's lock stands between the door and these operators, which have no tensor to be routed by.
+#[cfg(not(feature = "cuda"))]
+#[test]
+fn a_call_gets_past_the_lock_to_libtorch() {
+    let cleared: Result<()> = aten!("_cufft_clear_plan_cache", 0_i64);
+    assert!(cleared.unwrap_err().message().starts_with("Cannot access cuFFT plan cache"));
+}

@@ -1,6 +1,31 @@
-//! From samples to a batch, unless a loader is told another way.
+//! From samples to a batch.
 
-use crate::{Complex, Result, Tensor, bf16, f16};
+use crate::error::{Site, ensure};
+use crate::raw::{List, aten};
+use crate::{Complex, ErrorKind, Result, Tensor, bf16, f16};
+
+/// Sequences `[length, ...]` of any lengths as one `[batch, longest, ...]`, with `value` after each.
+///
+/// ```
+/// # use flodl::{Tensor, data::pad_batch};
+/// let rows = [Tensor::from_slice(&[7_i64], &[1])?, Tensor::from_slice(&[8_i64, 9], &[2])?];
+/// assert_eq!(pad_batch(&rows, -100.0)?.to_vec::<i64>()?, [7, -100, 8, 9]);
+/// # Ok::<(), flodl::Error>(())
+/// ```
+#[track_caller]
+pub fn pad_batch(sequences: &[impl AsRef<Tensor>], value: f64) -> Result<Tensor> {
+    let (site, sequences) = (Site::here("pad_batch"), sequences.iter().map(AsRef::as_ref));
+    let mut entries = sequences.clone().map(|sequence| Some(sequence.shape().get(1..)?.to_vec()));
+    let first = entries.next().flatten();
+    ensure!(
+        first.is_some() && entries.all(|entry| entry == first),
+        site,
+        Shape,
+        "expected sequences that differ only in their first axis; got {:?}",
+        Vec::from_iter(sequences.take(8).map(Tensor::shape))
+    );
+    aten!(site => "pad_sequence", List::of(sequences), true, value)
+}
 
 /// A sample of which a batch can be made as PyTorch does it: tensors are stacked, numbers become a
 /// vector of their own type, strings a `Vec`, and tuples are taken member by member.
@@ -16,7 +41,10 @@ impl Collate for Tensor {
     type Batch = Self;
 
     fn collate(samples: Vec<Self>) -> Result<Self> {
-        Self::stack(&samples, 0)
+        Self::stack(&samples, 0).map_err(|error| match error.kind() {
+            ErrorKind::Shape => error.within("samples of other shapes need `Loader::with_collate`"),
+            _ => error,
+        })
     }
 }
 

@@ -140,6 +140,7 @@ impl<D: Dataset, B> fmt::Debug for Loader<D, B> {
 }
 
 /// One epoch of a [`Loader`]. It goes on after a batch that failed, and dropping it stops the workers.
+#[must_use = "dropping it skips the epoch"]
 pub struct Epoch<D: Dataset, B: Batch> {
     /// The batches that are being made, in order.
     ordered: VecDeque<Receiver<Result<B::Packed>>>,

@@ -15,8 +15,8 @@ mod tensor_loader;
 mod upload;
 
 pub use batch::{Batch, Packer};
-pub use collate::Collate;
+pub use collate::{Collate, pad_batch};
 pub use dataset::{Dataset, FromFn, from_fn};
 pub use loader::{Epoch, Loader};
 pub use position::Position;
-pub use tensor_loader::{Batches, TensorLoader};
+pub use tensor_loader::{TensorEpoch, TensorLoader};

@@ -48,9 +48,9 @@ impl<G: TensorGroup> TensorLoader<G> {
     planning!();
 
     /// The batches of the next epoch.
-    pub fn epoch(&mut self) -> Batches<G> {
+    pub fn epoch(&mut self) -> TensorEpoch<G> {
         let (plan, remaining, progress) = self.plan.take_epoch();
-        Batches { data: self.data.clone(), plan, remaining, progress, orders: Vec::new() }
+        TensorEpoch { data: self.data.clone(), plan, remaining, progress, orders: Vec::new() }
     }
 }
 
@@ -63,7 +63,8 @@ impl<G> Resumable for TensorLoader<G> {
 
 /// One epoch of a [`TensorLoader`].
 #[derive(Debug)]
-pub struct Batches<G> {
+#[must_use = "dropping it skips the epoch"]
+pub struct TensorEpoch<G> {
     data: Rc<G>,
     plan: Plan,
     remaining: std::ops::Range<usize>,
@@ -72,7 +73,7 @@ pub struct Batches<G> {
     orders: Vec<Tensor>,
 }
 
-impl<G: TensorGroup> Batches<G> {
+impl<G: TensorGroup> TensorEpoch<G> {
     fn order_on(&mut self, device: Device) -> Result<Tensor> {
         if let Some(order) = self.orders.iter().find(|order| order.device() == device) {
             return Ok(order.clone());
@@ -84,7 +85,7 @@ impl<G: TensorGroup> Batches<G> {
     }
 }
 
-impl<G: TensorGroup> Iterator for Batches<G> {
+impl<G: TensorGroup> Iterator for TensorEpoch<G> {
     type Item = Result<G>;
 
     fn next(&mut self) -> Option<Result<G>> {
@@ -102,4 +103,4 @@ impl<G: TensorGroup> Iterator for Batches<G> {
     }
 }
 
-impl<G: TensorGroup> ExactSizeIterator for Batches<G> {}
+impl<G: TensorGroup> ExactSizeIterator for TensorEpoch<G> {}

@@ -79,17 +79,27 @@ pub fn launch(ranks: usize, mut command: Command) -> Result<()> {
     failure.map_or(Ok(()), |(message, _)| Err(site.error(ErrorKind::Distributed, message)))
 }
 
-/// [`launch`]es this program again, with the same arguments, and returns true once the ranks are done.
+/// What a process is, once [`relaunch`] has returned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[must_use = "a launcher must end, or it would train again on its own"]
+pub enum Role {
+    /// It started the ranks, which are now done.
+    Launcher,
+    /// It is to do the work.
+    Rank,
+}
+
+/// [`launch`]es this program again, with the same arguments, and waits for the ranks.
 ///
-/// If this process is a rank already, or one rank is asked for, it returns false at once.
+/// If this process is a rank already, or one rank is asked for, it returns at once.
 #[track_caller]
-pub fn relaunch(ranks: usize) -> Result<bool> {
+pub fn relaunch(ranks: usize) -> Result<Role> {
     if ranks == 1 || Place::of_process(Site::here("relaunch"))?.is_some() {
-        return Ok(false);
+        return Ok(Role::Rank);
     }
     let mut command = Command::new(env::current_exe()?);
     command.args(env::args_os().skip(1));
-    launch(ranks, command).map(|()| true)
+    launch(ranks, command).map(|()| Role::Launcher)
 }
 
 /// Dropping it stops the process.

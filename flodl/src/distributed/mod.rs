@@ -17,7 +17,7 @@ mod state;
 
 pub use builder::{Backend, GroupBuilder};
 pub use group::Group;
-pub use launch::{launch, relaunch};
+pub use launch::{Role, launch, relaunch};
 pub use parallel::DataParallel;
 
 /// "rank 2", or "ranks 1, 3".

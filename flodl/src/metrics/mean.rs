@@ -83,7 +83,7 @@ impl Mean {
 
     /// Like [`take`](Self::take), but it returns at once. The download is of one value.
     #[track_caller]
-    pub fn download(&self) -> Result<Download<f64>> {
+    pub fn take_download(&self) -> Result<Download<f64>> {
         let download = (self.sums.select(0, 0)? / self.sums.select(0, 1))?.download()?;
         self.sums.zero_().map(|()| download)
     }

@@ -114,7 +114,7 @@ impl Progress {
     fn send(&mut self) -> Result<()> {
         if let Some(recent) = &self.recent {
             (self.on_its_way, self.sent) =
-                (Some((recent.download()?, self.queued)), Instant::now());
+                (Some((recent.take_download()?, self.queued)), Instant::now());
         }
         Ok(())
     }

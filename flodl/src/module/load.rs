@@ -24,8 +24,8 @@ impl LoadOptions {
         /// Whether what fits is loaded even if something does not; false unless set.
         partial: bool;
         /// Whether the model takes over the given tensors' memory, and shares it with them from then
-        /// on; false unless set. It still copies one that has another dtype, device or layout than
-        /// its own, or whose memory it has already. See [`init::skip`](crate::nn::init::skip).
+        /// on; false unless set. It still copies one that is not floating-point, that has another
+        /// dtype, device or layout than its own, or whose memory it has already. See [`init::skip`](crate::nn::init::skip).
         assign: bool;
     }
 
@@ -54,18 +54,29 @@ pub struct LoadReport {
     pub missing: Vec<String>,
     /// These were given, and the model has none such.
     pub unexpected: Vec<String>,
-    /// These were given in another shape: that shape, and the model's.
-    pub misshapen: Vec<(String, Vec<usize>, Vec<usize>)>,
+    /// These were given in another shape.
+    pub misshapen: Vec<Misshapen>,
+}
+
+/// A tensor that was given in another shape than the model's.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Misshapen {
+    /// Its key.
+    pub key: String,
+    /// Its shape.
+    pub given: Vec<usize>,
+    /// The shape that the model has.
+    pub expected: Vec<usize>,
 }
 
 impl LoadReport {
     fn faults(&self) -> Vec<String> {
         let unexpected = self.unexpected.iter().map(|key| format!("{key} is unexpected"));
         let missing = self.missing.iter().map(|key| format!("{key} is missing"));
-        let misshapen = self
-            .misshapen
-            .iter()
-            .map(|(key, given, own)| format!("{key} is {given:?} and the model's is {own:?}"));
+        let misshapen = self.misshapen.iter().map(|Misshapen { key, given, expected }| {
+            format!("{key} is {given:?} and the model's is {expected:?}")
+        });
         unexpected.chain(missing).chain(misshapen).collect()
     }
 }
@@ -87,7 +98,12 @@ pub(super) fn load<M: Module + ?Sized>(
         (named_tensors(module), HashMap::new(), LoadReport::default());
     let known: HashSet<_> = own.iter().map(|(key, _)| key).collect();
     for (key, source) in state.iter().map(|(key, source)| (options.renamed(key), source)) {
-        ensure!(given.insert(key.clone(), source).is_none(), site, Shape, "{key} is given twice");
+        ensure!(
+            given.insert(key.clone(), source).is_none(),
+            site,
+            InvalidArgument,
+            "{key} is given twice"
+        );
         report.unexpected.extend((!known.contains(&key)).then_some(key));
     }
     let served: HashSet<_> =
@@ -98,7 +114,11 @@ pub(super) fn load<M: Module + ?Sized>(
             None if served.contains(&target.0.id()) => {}
             None => report.missing.push(key.clone()),
             Some(source) if source.shape() != target.shape() => {
-                report.misshapen.push((key.clone(), source.shape(), target.shape()));
+                report.misshapen.push(Misshapen {
+                    key: key.clone(),
+                    given: source.shape(),
+                    expected: target.shape(),
+                });
             }
             Some(&source) => {
                 let (from, to) = (source.dtype(), target.dtype());
@@ -112,7 +132,7 @@ pub(super) fn load<M: Module + ?Sized>(
         }
     }
     let faults = report.faults();
-    ensure!(options.partial || faults.is_empty(), site, Shape, "{}", faults.join("; "));
+    ensure!(options.partial || faults.is_empty(), site, StateMismatch, "{}", faults.join("; "));
 
     no_grad(|| {
         // A view of the model's own memory would change, or overlap, while it is being written.
@@ -127,7 +147,7 @@ pub(super) fn load<M: Module + ?Sized>(
                 && can_stand_in(source, target, site)?
                 && storages.insert(source.0.facts().storage)
             {
-                target.0.set_data(&source.0, site)
+                target.0.set_data(&source.0, site).and_then(|()| target.0.note_write(site))
             } else {
                 aten!(site => "copy_", target, source)
             }
@@ -139,6 +159,8 @@ pub(super) fn load<M: Module + ?Sized>(
 fn can_stand_in(source: &Tensor, target: &Tensor, site: Site) -> Result<bool> {
     // A tensor made in inference mode could not be trained.
     let is_inference: bool = aten!(site => "is_inference", source)?;
+    // Autograd would not see a write through the source, and some backward passes trust their indices.
     Ok(!is_inference
+        && target.dtype().is_floating_point()
         && (source.options(), source.strides()) == (target.options(), target.strides()))
 }

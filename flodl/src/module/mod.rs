@@ -8,7 +8,7 @@ mod state;
 mod summary;
 mod visitor;
 
-pub use load::{LoadOptions, LoadReport};
+pub use load::{LoadOptions, LoadReport, Misshapen};
 pub use mode::Mode;
 pub use roles::{Buffer, Parameter};
 pub(crate) use state::named_tensors;
@@ -68,7 +68,8 @@ use visitor::{Part, parts};
     note = "make a tensor a `Parameter` or a `Buffer`, and mark other fields `#[module(skip)]`"
 )]
 pub trait Module {
-    /// Shows each field to the visitor. Every other method rests on this one.
+    /// Shows each field to the visitor. Every other method rests on this one, so override no other: a
+    /// model that holds this one would not call it.
     fn visit(&self, visitor: &mut Visitor<'_>);
 
     /// The parameters, frozen ones too. One that is shared comes once.

@@ -36,6 +36,7 @@ impl Gain {
 
 /// Whose spread a weight `[out, in, ...]` is to preserve.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Fan {
     /// That of the forward pass.
     In,

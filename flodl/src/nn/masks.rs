@@ -59,7 +59,12 @@ impl<'a> Masks<'a> {
         }
         if let Some(mask) = self.key_padding {
             if mask.shape() != [batch, keys] && (batch, mask.shape()) != (1, vec![keys]) {
-                return Err(misfit(mask, format!("[{batch}, {keys}]")));
+                return Err(misfit(
+                    mask,
+                    format!(
+                        "[{batch}, {keys}], for the batch and the keys as `batch_first` has them"
+                    ),
+                ));
             }
             masks.push(mask.reshape(&[batch, 1, 1, keys])?);
         }
@@ -69,12 +74,12 @@ impl<'a> Masks<'a> {
         let mut sum: Option<Tensor> = None;
         for mask in masks {
             let real = mask.dtype().is_floating_point();
-            let got = mask.0.summary();
             ensure!(
                 real || mask.dtype() == DType::Bool,
                 site,
                 DType,
-                "expected a bool or real mask; got {got}"
+                "expected a bool mask, true where hidden, such as `tokens.eq(padding)`; got {}",
+                mask.dtype()
             );
             let term = match real {
                 true => mask.to_dtype(options.dtype)?,

@@ -6,8 +6,8 @@ use crate::{Module, Result, Tensor};
 stateless! {
     /// It merges all axes but the first: from `[batch, ...]` to `[batch, features]`.
     Flatten = flatten(1, -1);
-    PixelShuffle(factor: u16) = pixel_shuffle;
-    PixelUnshuffle(factor: u16) = pixel_unshuffle;
+    PixelShuffle(factor: usize) = pixel_shuffle;
+    PixelUnshuffle(factor: usize) = pixel_unshuffle;
 }
 
 /// [`Tensor::unflatten`] as a layer.

@@ -123,7 +123,7 @@ impl GradScaler {
 
     /// The present scale. It waits for the GPU.
     #[track_caller]
-    pub fn get_scale(&self) -> Result<f32> {
+    pub fn current_scale(&self) -> Result<f32> {
         self.scale.item()
     }
 }

@@ -6,7 +6,7 @@ mod bench;
 mod span;
 mod trace;
 
-pub use bench::{Bench, Comparison, Rate, Ratio, Timing, Variants, time};
+pub use bench::{Bench, Compared, Comparison, Rate, Ratio, Timing, Variants, time};
 pub(crate) use span::CapturedSpans;
 pub use span::{SpanRow, SpanTable, SpanTimer, span};
 pub use trace::{Activity, ActivityKind, HostWait, KernelRow, OpRow, Trace};

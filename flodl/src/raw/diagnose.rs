@@ -17,6 +17,7 @@ const MOST_TENSORS_NAMED: usize = 6;
 #[rustfmt::skip]
 const PHRASES: &[(ErrorKind, &[&str])] = &[
     (ErrorKind::OutOfMemory, &["can't allocate memory", "out of memory", "alloc_failed"]),
+    (ErrorKind::Unsupported, &["derivative for"]),
     (ErrorKind::Autograd, &[
         "grad_fn", "backward through the graph", "leaf variable", "for gradient computation",
         "grad can be implicitly created", "inference tensor", "invalid gradient",
@@ -32,6 +33,26 @@ const PHRASES: &[(ErrorKind, &[&str])] = &[
         "shape", "size", "dimension", "channels", "elements", " dim ", "matrix", "d tensor",
         "d input", "batch mode", "at least 1d", "input to conv",
     ]),
+];
+
+/// A phrase of a message that gives advice for Python, and what to say in that message's place.
+#[rustfmt::skip]
+const REWORDINGS: &[(&str, &str)] = &[
+    ("Inference tensors cannot be saved for backward",
+        "Inference tensors cannot be saved for a backward pass; `copy` one, or make it in `no_grad`"),
+    ("modified by an inplace operation",
+        "a tensor that this pass needs has been modified in place since the forward pass, perhaps by an \
+         optimizer's step; do that afterwards, or on a `copy`"),
+    ("backward through the graph a second time",
+        "this goes through a record a second time, and the first pass has freed it; `detach` what is \
+         carried over from that step, or give that pass `GradOptions::retain_graph`"),
+    ("does not require grad and does not have a grad_fn",
+        "the tensor does not require a gradient: it was made in `no_grad`, is detached, or depends on \
+         nothing that is trained"),
+    ("operator, with a bool tensor is not supported",
+        "a bool tensor cannot be subtracted or negated; `logical_not` inverts a mask"),
+    ("derivative for aten::_scaled_dot_product",
+        "fused attention has no second derivative; see `backend::set_fused_attention`"),
 ];
 
 pub(super) fn explain(failure: Failure, site: Site, args: &[Value<'_>]) -> Error {
@@ -92,9 +113,12 @@ fn classify(failure: &Failure, devices_differ: bool) -> ErrorKind {
     }
 }
 
-/// Without the C++ source location, and without the advice to Python users on a CUDA error.
+/// Without the C++ source location, and without advice to Python users.
 fn tidy(failure: &Failure) -> &str {
     let mut text = failure.message.as_str();
+    if let Some((_, ours)) = REWORDINGS.iter().find(|(phrase, _)| text.contains(phrase)) {
+        return ours;
+    }
     if failure.kind == sys::FLODL_ERROR_CUDA {
         text = text.lines().next().unwrap_or_default();
     }

@@ -247,7 +247,7 @@ mod tests {
 
     #[test]
     fn inference_mode_shows_the_same_operators() -> Result<()> {
-        let _inference = Switch::Inference.hold(true);
+        let _modes = [Switch::Inference.hold(true), Switch::Grad.hold(false)];
         let x = ones()?;
         let _watching = watch(|name| Err(Error::new(ErrorKind::Other, "observer", name)))?;
         let product: Result<Handle> = aten!("matmul", x, x);

@@ -11,7 +11,6 @@ use crate::error::{Result, Site};
 pub enum Switch {
     // Per thread:
     Grad = sys::FLODL_SWITCH_GRAD,
-    /// Setting it sets `Grad` to the opposite.
     Inference = sys::FLODL_SWITCH_INFERENCE,
     Autocast = sys::FLODL_SWITCH_AUTOCAST,
     /// Or else bf16.
@@ -21,6 +20,7 @@ pub enum Switch {
     CudnnBenchmark = sys::FLODL_SWITCH_CUDNN_BENCHMARK,
     MatmulTf32 = sys::FLODL_SWITCH_MATMUL_TF32,
     CudnnTf32 = sys::FLODL_SWITCH_CUDNN_TF32,
+    FusedAttention = sys::FLODL_SWITCH_FUSED_ATTENTION,
 }
 
 /// Every switch's position, as a value to compare.

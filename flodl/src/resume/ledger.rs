@@ -205,7 +205,7 @@ impl Ledger {
         ensure!(
             faults.is_empty(),
             self.site,
-            Shape,
+            StateMismatch,
             "the checkpoint does not fit: {}",
             faults.join("; ")
         );

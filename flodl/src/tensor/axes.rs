@@ -4,34 +4,35 @@ use std::ops::RangeFull;
 
 /// The axes of a reduction: one (`-1`), several (`[0, 2]`) or all (`..`).
 ///
-/// As in PyTorch, an empty list also means all.
-pub trait Axes {
+/// As in PyTorch, an empty list also means all. It is sealed.
+pub trait Axes: Listed {}
+
+/// Outside crates cannot name this.
+pub trait Listed {
     /// The axes, or none for all.
     fn as_axes(&self) -> &[isize];
 }
 
-impl Axes for isize {
-    fn as_axes(&self) -> &[isize] {
-        std::slice::from_ref(self)
-    }
+macro_rules! axes {
+    ($($(<const $length:ident>)? for $type:ty = $list:expr;)*) => {$(
+        impl$(<const $length: usize>)? Axes for $type {}
+
+        impl$(<const $length: usize>)? Listed for $type {
+            fn as_axes(&self) -> &[isize] {
+                let list: fn(&Self) -> &[isize] = $list;
+                list(self)
+            }
+        }
+    )*};
 }
 
-impl<const N: usize> Axes for [isize; N] {
-    fn as_axes(&self) -> &[isize] {
-        self
-    }
-}
-
-impl Axes for &[isize] {
-    fn as_axes(&self) -> &[isize] {
-        self
-    }
-}
-
-impl Axes for RangeFull {
-    fn as_axes(&self) -> &[isize] {
-        &[]
-    }
+axes! {
+    for isize = std::slice::from_ref;
+    for RangeFull = |_| &[];
+    for &[isize] = |axes| axes;
+    for &Vec<isize> = |axes| axes;
+    <const N> for [isize; N] = |axes| axes;
+    <const N> for &[isize; N] = |axes| *axes;
 }
 
 /// A size for each of `D` spatial axes: `3` for all of them, or `[3, 5]`.

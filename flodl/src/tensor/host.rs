@@ -1,7 +1,7 @@
 //! Copies between tensors and Rust's memory. Each is checked for length and type.
 
 use super::Tensor;
-use crate::dtype::Element;
+use crate::dtype::{DType, Element};
 use crate::error::{ErrorKind, Result, Site, ensure};
 use crate::raw::aten;
 
@@ -45,13 +45,19 @@ impl Tensor {
         Ok(values)
     }
 
-    /// The value of a tensor that has one element.
+    /// The value of a tensor that has one element. `T` is its dtype, or a wider one of the same kind.
     #[track_caller]
     pub fn item<T: Element>(&self) -> Result<T> {
         let site = Site::here("item");
         ensure!(self.numel() == 1, site, Shape, "expected one element; got {}", self.0.summary());
         let mut value = [T::default()];
-        self.0.copy_to_host(&mut value, site)?;
+        let kind =
+            |dtype: DType| (dtype == DType::Bool, dtype.is_floating_point(), dtype.is_complex());
+        if kind(T::DTYPE) == kind(self.dtype()) && T::DTYPE.size() > self.dtype().size() {
+            self.detach()?.to_dtype(T::DTYPE)?.0.copy_to_host(&mut value, site)?;
+        } else {
+            self.0.copy_to_host(&mut value, site)?;
+        }
         Ok(value[0])
     }
 }

@@ -55,36 +55,44 @@ impl Index {
     }
 }
 
-impl From<isize> for Index {
-    fn from(index: isize) -> Self {
-        Self::At(index)
-    }
-}
-
 impl From<&Tensor> for Index {
     fn from(indices: &Tensor) -> Self {
         Self::Tensor(indices.clone())
     }
 }
 
-macro_rules! ranges {
-    ($($range:ty),*) => {$(
-        impl From<$range> for Index {
-            fn from(range: $range) -> Self {
-                Self::step(range, 1)
+impl From<RangeFull> for Index {
+    fn from(range: RangeFull) -> Self {
+        Self::step(range, 1)
+    }
+}
+
+/// A `usize` is what a size or a loop gives. With more than one type, a literal is an `i32`.
+macro_rules! integers {
+    ($($integer:ty),*) => {$(
+        impl From<$integer> for Index {
+            fn from(index: $integer) -> Self {
+                Self::At(signed(&index))
+            }
+        }
+
+        integers!(@ranges $integer: Range, RangeFrom, RangeTo, RangeInclusive, RangeToInclusive);
+    )*};
+    (@ranges $integer:ty: $($range:ident),*) => {$(
+        impl From<$range<$integer>> for Index {
+            fn from(range: $range<$integer>) -> Self {
+                Self::step((range.start_bound().map(signed), range.end_bound().map(signed)), 1)
             }
         }
     )*};
 }
 
-ranges!(
-    RangeFull,
-    Range<isize>,
-    RangeFrom<isize>,
-    RangeTo<isize>,
-    RangeInclusive<isize>,
-    RangeToInclusive<isize>
-);
+integers!(isize, usize, i32);
+
+/// One that is too large is past the end of any axis.
+fn signed(index: &(impl TryInto<isize> + Copy)) -> isize {
+    (*index).try_into().unwrap_or(isize::MAX)
+}
 
 /// One [`Index`], a tuple of them, or a `Vec`.
 pub trait Indices {
@@ -132,6 +140,8 @@ impl Tensor {
     /// let x = Tensor::arange(0, 12, 1, Default::default())?.reshape(&[3, 4])?;
     /// assert_eq!(x.get((-1, 1..))?.to_vec::<f32>()?, [9.0, 10.0, 11.0]);
     /// assert_eq!(x.get((0, Index::step(.., 2)))?.to_vec::<f32>()?, [0.0, 2.0]);
+    /// let [rows, columns] = x.dims()?;
+    /// assert_eq!(x.get((rows - 1, ..columns - 2))?.to_vec::<f32>()?, [8.0, 9.0]);
     /// x.set_(&x.gt(1)?, 0)?;
     /// assert_eq!(x.sum(..)?.item::<f32>()?, 1.0);
     /// # Ok::<(), flodl::Error>(())

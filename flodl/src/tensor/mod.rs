@@ -51,7 +51,7 @@ pub(crate) use operators::{Resolved, arithmetic};
 pub use pool::PoolOptions;
 pub(crate) use random::check_probability;
 pub use random::{Generator, manual_seed};
-pub use resample::{Interpolation, Outside, Pad};
+pub use resample::{GridPadding, Interpolation, Pad};
 pub use shape::INFER;
 
 use crate::device::Device;

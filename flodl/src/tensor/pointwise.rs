@@ -1,8 +1,10 @@
 //! Functions of each element.
 
-use super::Tensor;
 use super::operators::binary;
 use super::table::ops;
+use super::{Operand, Resolved, Tensor};
+use crate::error::Result;
+use crate::raw::aten;
 use crate::scalar::Scalar;
 
 /// # Pointwise functions
@@ -117,8 +119,6 @@ impl Tensor {
         fn fmin(other: &Self) = "fmin";
         /// log(exp(self) + exp(other)), without overflow.
         fn logaddexp(other: &Self) = "logaddexp";
-        /// `self + weight · (end - self)`.
-        fn lerp(end: &Self, weight: f64) = "lerp.Scalar";
         /// `self + scale · a · b`.
         fn addcmul(a: &Self, b: &Self, scale: impl Into<Scalar>) = "addcmul"(a, b, scale.into());
         /// `self + scale · a / b`.
@@ -162,5 +162,17 @@ impl Tensor {
         fn addcmul_(a: &Self, b: &Self, scale: impl Into<Scalar>) -> () = "addcmul_"(a, b, scale.into());
         /// [`addcdiv`](Self::addcdiv) in place.
         fn addcdiv_(a: &Self, b: &Self, scale: f64) -> () = "addcdiv_";
+    }
+}
+
+/// # Mixing
+impl Tensor {
+    /// `self + weight · (end - self)`.
+    #[track_caller]
+    pub fn lerp(&self, end: &Self, weight: impl Operand) -> Result<Self> {
+        match weight.resolve()? {
+            Resolved::Tensor(weight) => aten!("lerp.Tensor", self, end, weight),
+            Resolved::Number(weight) => aten!("lerp.Scalar", self, end, weight),
+        }
     }
 }

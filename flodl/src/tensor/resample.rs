@@ -34,7 +34,7 @@ pub enum Interpolation {
 /// What [`Tensor::grid_sample`] finds outside its input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub enum Outside {
+pub enum GridPadding {
     /// Zeros.
     Zeros,
     /// The edge.
@@ -105,7 +105,7 @@ impl Tensor {
         &self,
         grid: &Self,
         how: Interpolation,
-        outside: Outside,
+        padding: GridPadding,
         align_corners: bool,
     ) -> Result<Self> {
         let mode: i64 = match how {
@@ -118,7 +118,7 @@ impl Tensor {
         let on_host = !grid.device().is_cuda() && grid.dtype().is_floating_point();
         let grid =
             if on_host { grid.nan_to_num(-1.0)?.clamp(-32768, 32768)? } else { grid.clone() };
-        aten!(Site::here("grid_sample") => "grid_sampler", self, grid, mode, outside as i64, align_corners)
+        aten!(Site::here("grid_sample") => "grid_sampler", self, grid, mode, padding as i64, align_corners)
     }
 
     /// The grid that these affine maps, `[batch, 2, 3]` or `[batch, 3, 4]`, give for an output of

@@ -50,7 +50,7 @@ impl Tensor {
         /// Cuts an axis into pieces of these lengths.
         fn split_with_sizes(lengths: &[usize], axis: isize) -> Vec<Self> = "split_with_sizes";
         /// The diagonal of two axes, `offset` above the main one, as a last axis.
-        fn diagonal(offset: i32, a: isize, b: isize) = "diagonal"(i64::from(offset), a, b);
+        fn diagonal(offset: isize, a: isize, b: isize) = "diagonal"(near(offset), a, b);
         /// Windows of `size` entries of an axis, `step` apart, along a new last axis.
         fn unfold(axis: isize, size: usize, step: usize) = "unfold";
         /// Complex numbers as a last axis of two real ones.
@@ -106,18 +106,18 @@ impl Tensor {
         /// An axis shifted, with what falls off one end put back at the other.
         fn roll(shift: isize, axis: isize) = "roll"([shift], [axis]);
         /// Turned by quarters, from the first of two axes towards the second.
-        fn rot90(quarters: i32, axes: [isize; 2]) = "rot90"(i64::from(quarters), axes);
+        fn rot90(quarters: isize, axes: [isize; 2]) = "rot90"(quarters % 4, axes);
         /// Matrices with the last axis as their diagonals.
         fn diag_embed() = "diag_embed";
         /// Zeros above the diagonal that lies `offset` above the main one.
-        fn tril(offset: i32) = "tril"(i64::from(offset));
+        fn tril(offset: isize) = "tril"(near(offset));
         /// Zeros below the diagonal that lies `offset` above the main one.
-        fn triu(offset: i32) = "triu"(i64::from(offset));
+        fn triu(offset: isize) = "triu"(near(offset));
         /// From `[..., channels · factor², height, width]` to `[..., channels, height · factor,
         /// width · factor]`.
-        fn pixel_shuffle(factor: u16) = "pixel_shuffle"(i64::from(factor));
+        fn pixel_shuffle(factor: usize) = "pixel_shuffle"(squarable(factor)?);
         /// The inverse of [`pixel_shuffle`](Self::pixel_shuffle).
-        fn pixel_unshuffle(factor: u16) = "pixel_unshuffle"(i64::from(factor));
+        fn pixel_unshuffle(factor: usize) = "pixel_unshuffle"(squarable(factor)?);
     }
 
     /// Joins tensors along an axis that they have, in new memory.
@@ -131,6 +131,18 @@ impl Tensor {
     pub fn stack(tensors: &[impl AsRef<Self>], axis: isize) -> Result<Self> {
         aten!("stack", List::of(tensors.iter().map(AsRef::as_ref)), axis)
     }
+}
+
+/// An offset that leaves the same entries on each side, and does not overflow in libtorch.
+fn near(offset: isize) -> isize {
+    offset.clamp(-1 << 56, 1 << 56)
+}
+
+#[track_caller]
+fn squarable(factor: usize) -> Result<usize> {
+    let site = Site::here("pixel_shuffle");
+    ensure!(factor < 1 << 16, site, InvalidArgument, "the factor {factor} is too large");
+    Ok(factor)
 }
 
 /// A shape as libtorch takes it, with -1 for [`INFER`].

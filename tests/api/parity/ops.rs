@@ -7,7 +7,7 @@ use flodl::nn::init::{Fan, Gain};
 use flodl::nn::*;
 use flodl::{
     AttentionOptions as Attention, BatchNormOptions as Norm, ConvOptions as Conv, DType, Device,
-    INFER, Index, Indices, MemoryFormat, Outside, Pad, PoolOptions as Pool, Reduce, Tensor,
+    GridPadding, INFER, Index, Indices, MemoryFormat, Pad, PoolOptions as Pool, Reduce, Tensor,
     TensorOptions, nn,
 };
 
@@ -198,6 +198,7 @@ pub fn all() -> Vec<Case> {
             m.silu();
             m.hardswish();
             m.mish();
+            m.lerp(n, unit);
             m.gelu();
             m.selu();
             m.softplus();
@@ -478,9 +479,9 @@ pub fn all() -> Vec<Case> {
             image.interpolate(sizes(&[3, 5]), Linear, false) => "F.interpolate(image, (3, 5), mode='bilinear')";
             volume.interpolate(sizes(&[2, 2, 4]), Linear, false) => "F.interpolate(volume, (2, 2, 4), mode='trilinear')";
             image.interpolate(sizes(&[3, 5]), Cubic, false) => "F.interpolate(image, (3, 5), mode='bicubic')";
-            image.grid_sample(grid, Linear, Outside::Zeros, false) => "F.grid_sample(image, grid, 'bilinear', 'zeros', False)";
-            image.grid_sample(grid, Cubic, Outside::Reflection, true) => "F.grid_sample(image, grid, 'bicubic', 'reflection', True)";
-            image.grid_sample(grid, Nearest, Outside::Border, true) => "F.grid_sample(image, grid, 'nearest', 'border', True)";
+            image.grid_sample(grid, Linear, GridPadding::Zeros, false) => "F.grid_sample(image, grid, 'bilinear', 'zeros', False)";
+            image.grid_sample(grid, Cubic, GridPadding::Reflection, true) => "F.grid_sample(image, grid, 'bicubic', 'reflection', True)";
+            image.grid_sample(grid, Nearest, GridPadding::Border, true) => "F.grid_sample(image, grid, 'nearest', 'border', True)";
             maps.affine_grid(sizes(&[1, 1, 2, 3]), false);
             queries.scaled_dot_product_attention(keys, values, Attention::default().causal(true)) => "F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)";
             values.scaled_dot_product_attention(keys, values, Attention::default().mask(allowed).scale(0.5)) => "F.scaled_dot_product_attention(values, keys, values, allowed, scale=0.5)";

@@ -81,7 +81,8 @@ pub fn scaled(mut optimizer: impl Optimizer, device: Device) -> Result<Vec<Tenso
         scaler.scale(&(loss(&parameters, step)? * factor)?)?.backward()?;
         scaler.step_after(optimizer, || optim::clip_grad_norm(&parameters, 2.0))?;
         scaler.update()?;
-        results.extend([joined(&parameters)?, Tensor::from_slice(&[scaler.get_scale()?], &[])?]);
+        results
+            .extend([joined(&parameters)?, Tensor::from_slice(&[scaler.current_scale()?], &[])?]);
     }
     Ok(results)
 }

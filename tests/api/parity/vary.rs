@@ -7,8 +7,8 @@ use flodl::nn::init::{Fan, Gain};
 use flodl::nn::*;
 use flodl::optim::{MuonScale, Plateau};
 use flodl::{
-    AttentionOptions, BatchNormOptions, ConvOptions, DType, Device, Index, Interpolation,
-    MemoryFormat, Outside, Pad, Parameter, PoolOptions, Reduce, Tensor, TensorOptions,
+    AttentionOptions, BatchNormOptions, ConvOptions, DType, Device, GridPadding, Index,
+    Interpolation, MemoryFormat, Pad, Parameter, PoolOptions, Reduce, Tensor, TensorOptions,
 };
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::seq::IndexedRandom;
@@ -81,7 +81,7 @@ choices! {
     Reduce: [Reduce::Sum, Reduce::Prod, Reduce::Mean, Reduce::Amax, Reduce::Amin];
     Pad: [Pad::Constant(f64::NAN), Pad::Constant(1.0), Pad::Reflect, Pad::Replicate, Pad::Circular];
     Interpolation: [Interpolation::Nearest, Interpolation::Linear, Interpolation::Cubic];
-    Outside: [Outside::Zeros, Outside::Border, Outside::Reflection];
+    GridPadding: [GridPadding::Zeros, GridPadding::Border, GridPadding::Reflection];
     flodl::FftNorm: [flodl::FftNorm::Backward, flodl::FftNorm::Ortho, flodl::FftNorm::Forward];
     Fan: [Fan::In, Fan::Out];
     Gain: [0.0, -1.0, f64::NAN, 1e300].map(Gain);

@@ -7,7 +7,7 @@ mod peak;
 mod statistics;
 mod timing;
 
-pub use timing::{Comparison, Rate, Ratio, Timing};
+pub use timing::{Compared, Comparison, Rate, Ratio, Timing};
 
 use std::fmt;
 use std::time::{Duration, Instant};
@@ -244,7 +244,7 @@ impl<'a> Variants<'a> {
             let (low, high) = ratios.median_bounds();
             let known = |ratio| if first_saw_work && timing.saw_work { ratio } else { f64::NAN };
             let [estimate, low, high] = [ratios.quantile(0.5), low, high].map(known);
-            variants.push((name, timing, Ratio { estimate, low, high }));
+            variants.push(Compared { name, timing, ratio: Ratio { estimate, low, high } });
         }
         Ok(Comparison { variants })
     }

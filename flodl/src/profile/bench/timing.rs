@@ -110,13 +110,25 @@ pub struct Ratio {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Comparison {
-    /// Each one's name, timing and ratio, in the order in which they were given.
-    pub variants: Vec<(String, Timing, Ratio)>,
+    /// In the order in which they were given.
+    pub variants: Vec<Compared>,
+}
+
+/// One variant of a [`Comparison`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Compared {
+    /// The name that it was given.
+    pub name: String,
+    /// Its own time.
+    pub timing: Timing,
+    /// Its time over the first variant's.
+    pub ratio: Ratio,
 }
 
 impl fmt::Display for Comparison {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let row = |(name, timing, Ratio { estimate, low, high }): &(String, Timing, Ratio)| {
+        let row = |Compared { name, timing, ratio: Ratio { estimate, low, high } }: &Compared| {
             let (median, spread) = (time(timing.median()), time(timing.spread()));
             let ratio = format!("{estimate:.3} ({low:.3} to {high:.3})");
             vec![

@@ -31,6 +31,7 @@ const RECENT: usize = 256;
 /// assert_eq!((table.rows[1].path.join("/"), table.rows[1].calls), ("step/product".into(), 10));
 /// # Ok::<(), flodl::Error>(())
 /// ```
+#[must_use = "it stops timing when it is dropped"]
 pub struct SpanTimer(Listening<Totals>);
 
 impl SpanTimer {

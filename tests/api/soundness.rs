@@ -1,0 +1,103 @@
+//! Safe code that goes behind libtorch's back gets an error or the right result, never a crash.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use flodl::autograd::GradOptions;
+use flodl::checkpoint::Checkpoint;
+use flodl::nn::ctc_loss;
+use flodl::prelude::*;
+use flodl::{Buffer, ErrorKind, LoadOptions, Parameter, backend, inference_mode, is_grad_enabled};
+use serial_test::serial;
+
+use crate::{assert_fails, child};
+
+fn whole(values: &[i64]) -> Result<Tensor> {
+    Tensor::from_slice(values, &[1, values.len()])
+}
+
+/// The backward pass of this loss takes the labels as offsets, unchecked.
+fn loss_of(labels: &Tensor) -> Result<Tensor> {
+    ctc_loss(&Tensor::zeros(&[8, 1, 4], Default::default())?.with_grad()?, labels, &[8], &[2])
+}
+
+fn assign(module: &impl Module, values: &Tensor) -> Result<()> {
+    let state = [(String::new(), values.clone())];
+    module.load_state_dict_with(&state, &LoadOptions::default().assign(true)).map(drop)
+}
+
+#[test]
+fn labels_that_loading_changes_stop_the_backward_pass() -> Result<()> {
+    let labels = Buffer::new(whole(&[1, 2])?)?;
+    let loss = loss_of(&labels)?;
+    assign(&labels, &whole(&[1 << 40; 2])?)?;
+    assert_fails(loss.backward(), ErrorKind::Autograd, &["modified"]);
+
+    let source = whole(&[1, 2])?;
+    assign(&labels, &source)?;
+    let loss = loss_of(&labels)?;
+    source.fill_(1_i64 << 40)?;
+    loss.backward()
+}
+
+#[test]
+fn labels_that_a_failed_operation_has_half_changed_stop_the_backward_pass() -> Result<()> {
+    let labels = whole(&[1, 2])?;
+    let loss = loss_of(&labels)?;
+    let places = Tensor::from_slice(&[0_i64, 99], &[2])?;
+    assert_fails(labels.index_copy_(1, &places, &whole(&[1 << 40; 2])?), ErrorKind::Index, &[]);
+    assert_fails(loss.backward(), ErrorKind::Autograd, &["modified"]);
+    Ok(())
+}
+
+#[test]
+fn a_weight_that_is_assigned_stops_the_backward_pass() -> Result<()> {
+    let ones = || Tensor::ones(&[2], Default::default());
+    let weight = Parameter::new(ones()?)?;
+    let loss = weight.square()?.sum(..)?;
+    assign(&weight, &ones()?)?;
+    assert_fails(loss.backward(), ErrorKind::Autograd, &["modified"]);
+    Ok(())
+}
+
+#[test]
+fn a_hook_can_register_one_on_another_result_of_the_same_operation() -> Result<()> {
+    let x = Tensor::ones(&[3], Default::default())?.with_grad()?;
+    let (parts, double) = (x.unbind(0)?, |grad: &Tensor| (grad * 2).map(Some));
+    let last = parts[2].clone();
+    let first = parts[0].register_hook(move |_| last.register_hook(double).map(|_| None))?;
+    parts[1].register_hook(double)?;
+    let total = Tensor::stack(&parts, 0)?.sum(..)?;
+    total.backward_with(GradOptions::default().retain_graph(true))?;
+    first.remove();
+    total.backward()?;
+    assert_eq!(x.grad().unwrap().to_vec::<f32>()?, [2.0, 4.0, 3.0]);
+    Ok(())
+}
+
+#[test]
+fn a_setting_can_be_read_while_another_thread_changes_it() -> Result<()> {
+    if child::ran_alone() {
+        return Ok(());
+    }
+    let done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !done.load(Ordering::Relaxed) {
+                std::hint::black_box((backend::is_cudnn_tf32(), backend::is_matmul_tf32()));
+            }
+        });
+        let changes = [true, false].into_iter().cycle().take(500_000).try_for_each(|on| {
+            backend::set_cudnn_tf32(on).and_then(|()| backend::set_matmul_tf32(on))
+        });
+        done.store(true, Ordering::Relaxed);
+        changes
+    })
+}
+
+#[test]
+#[serial]
+fn a_checkpoint_leaves_the_modes_as_they_were() -> Result<()> {
+    let save = || Checkpoint::of(&mut 1_u8).map(|_| is_grad_enabled());
+    assert_eq!([save()?, no_grad(save)?, inference_mode(save)?], [true, false, false]);
+    Ok(())
+}
