@@ -1,5 +1,6 @@
 //! Safe code that goes behind libtorch's back gets an error or the right result, never a crash.
 
+use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use flodl::autograd::GradOptions;
@@ -71,6 +72,15 @@ fn a_hook_can_register_one_on_another_result_of_the_same_operation() -> Result<(
     first.remove();
     total.backward()?;
     assert_eq!(x.grad().unwrap().to_vec::<f32>()?, [2.0, 4.0, 3.0]);
+    Ok(())
+}
+
+#[test]
+fn removing_a_hook_frees_what_it_holds() -> Result<()> {
+    let (y, token) = (Tensor::ones(&[1], Default::default())?.with_grad()?.exp()?, Rc::new(()));
+    let held = (y.clone(), token.clone());
+    y.register_hook(move |_| Ok(Some(held.clone().0)))?.remove();
+    assert_eq!(Rc::strong_count(&token), 1);
     Ok(())
 }
 

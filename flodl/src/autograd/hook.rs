@@ -1,13 +1,16 @@
 //! Closures that see a gradient on its way.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::fmt;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
 use crate::error::{Result, Site, ensure};
 use crate::raw::WeakHandle;
 use crate::raw::closure::Closure;
 use crate::tensor::Tensor;
+
+/// It is empty once the hook is removed.
+type Slot = RefCell<Option<Rc<dyn Fn(&Tensor) -> Result<Option<Tensor>>>>>;
 
 /// # Gradient hooks
 impl Tensor {
@@ -33,10 +36,11 @@ impl Tensor {
     ) -> Result<Hook> {
         let site = Site::here("register_hook");
         ensure!(self.requires_grad(), site, Autograd, "the tensor does not require a gradient");
-        let active = Rc::new(Cell::new(true));
-        let is_active = active.clone();
+        let own: Rc<Slot> = Rc::new(RefCell::new(Some(Rc::new(hook))));
+        let slot = Rc::downgrade(&own);
         let closure: Closure = Box::new(move |given, results| {
-            let Some(gradient) = given[0].clone().map(Self).filter(|_| is_active.get()) else {
+            let (Some(gradient), Some(hook)) = (given[0].clone().map(Self), own.borrow().clone())
+            else {
                 return Ok(());
             };
             if let Some(replacement) = hook(&gradient)? {
@@ -46,21 +50,21 @@ impl Tensor {
             Ok(())
         });
         let id = self.0.add_hook(closure, site)?;
-        Ok(Hook { active, on_leaf: self.is_leaf().then(|| (WeakHandle::new(&self.0), id)) })
+        Ok(Hook { slot, on_leaf: self.is_leaf().then(|| (WeakHandle::new(&self.0), id)) })
     }
 }
 
 /// What removes a gradient hook. Dropping it leaves the hook in place.
 pub struct Hook {
-    /// A result's hooks live in the graph, which may outlast it, and are freed with that.
-    active: Rc<Cell<bool>>,
+    /// A result's hooks live in the graph, which may outlast it.
+    slot: Weak<Slot>,
     on_leaf: Option<(WeakHandle, u32)>,
 }
 
 impl Hook {
     /// No later pass calls the hook.
     pub fn remove(self) {
-        self.active.set(false);
+        drop(self.slot.upgrade().map(|slot| slot.take()));
         let leaf = self.on_leaf.and_then(|(leaf, id)| Some((leaf.upgrade()?, id)));
         // A leaf that an operation in place has made a result has other hooks under these numbers.
         if let Some((leaf, id)) = leaf.filter(|(leaf, _)| leaf.is_leaf()) {
