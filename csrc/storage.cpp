@@ -58,3 +58,10 @@ flodl_error* flodl_storage_swap(flodl_storage* first, flodl_storage* second) {
     std::swap(a.mutable_data_ptr(), b.mutable_data_ptr());
   });
 }
+
+flodl_error* flodl_storage_free(flodl_storage* storage) {
+  return flodl::guarded([&] {
+    const c10::Storage strong = flodl::upgrade(storage);
+    strong.set_data_ptr_noswap(c10::DataPtr(nullptr, strong.device()));
+  });
+}

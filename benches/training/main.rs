@@ -1,5 +1,6 @@
 //! flodl's side of the training benchmark. It measures and prints as `pytorch_steps.py` does.
 
+mod accuracy;
 mod gpt;
 mod resnet;
 mod small;
@@ -29,6 +30,9 @@ struct Args {
     /// Instead of timing, takes this many steps and prints the memory in use after each tenth
     #[arg(long, value_name = "STEPS")]
     memory: Option<usize>,
+    /// Instead of timing, compares the loss and the gradients with those of more precise steps
+    #[arg(long, conflicts_with = "memory")]
+    accuracy: bool,
     /// Also prints what was fused, and the time of each kernel in one step
     #[arg(long)]
     explain: bool,
@@ -59,6 +63,7 @@ fn main() -> Result<()> {
             let training = &mut Training::new(workload, mode, spans, device)?;
             line["parameters"] = json!(training.parameters());
             match args.memory {
+                None if args.accuracy => accuracy::measure(training, &mut line)?,
                 None => measure_time(training, device, start, &mut line)?,
                 Some(steps) => measure_memory(training, device, steps, &mut line)?,
             }
@@ -103,7 +108,9 @@ fn measure_time(
     start: Instant,
     line: &mut Value,
 ) -> Result<()> {
-    run(training, device, 4)?;
+    run(training, device, 3)?;
+    // Unless it is eager, this is the step that compiles and captures.
+    line["fourth_step_s"] = json!((run(training, device, 1)? * 100.0).round() / 100.0);
     let ready = start.elapsed().as_secs_f64();
     let count = ((0.2 / run(training, device, 3)?) as usize).max(3);
     let mut rounds = (0..7).map(|_| run(training, device, count)).collect::<Result<Vec<_>>>()?;

@@ -25,9 +25,9 @@ pub enum Workload {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Mode {
     Eager,
+    /// Compiled, with fusion off
+    Graph,
     Compiled,
-    /// Compiled, with its kernels fused
-    Fused,
     /// Compiled, with a loader that makes each batch from samples in host memory; resnet50 only
     Loaded,
 }
@@ -104,7 +104,7 @@ fn loaded_images(device: Device) -> Result<Batches> {
 pub struct Training {
     model: Box<dyn Layer>,
     precision: DType,
-    optimizer: AdamW,
+    pub optimizer: AdamW,
     batches: Batches,
     pub compiled: Option<CompiledStep>,
     spans: Spans,
@@ -126,7 +126,7 @@ impl Training {
             precision: workload.precision(device),
             model,
             batches,
-            compiled: (mode != Mode::Eager).then(|| CompiledStep::new().fuse(mode == Mode::Fused)),
+            compiled: (mode != Mode::Eager).then(|| CompiledStep::new().fuse(mode != Mode::Graph)),
             spans,
             timer: (spans == Spans::On).then(|| SpanTimer::start(device)).transpose()?,
         })
@@ -148,6 +148,18 @@ impl Training {
             Some(compiled) => compiled.run([&input, &labels], learn),
             None => learn([&input, &labels]),
         }
+    }
+
+    /// From `bf16` to `f32`, or from that to `f64`.
+    pub fn raise_precision(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.precision, DType::F32) == DType::F32 {
+            self.model.cast_to(DType::F64)?;
+            self.optimizer = AdamW::new(self.model.parameters(), self.optimizer.lr())?;
+            let batches = std::mem::replace(&mut self.batches, Box::new(std::iter::empty()));
+            let widen = |(input, labels): (Tensor, _)| Ok((input.to_dtype(DType::F64)?, labels));
+            self.batches = Box::new(batches.map(move |batch| batch.and_then(widen)));
+        }
+        Ok(())
     }
 
     pub fn parameters(&self) -> usize {

@@ -14,7 +14,7 @@ use crate::trainee::{Net, assert_fused, assert_graphs, batch};
 #[test]
 #[serial]
 fn on_the_cpu_it_calls_the_closure_and_says_so() -> Result<()> {
-    let (x, mut step) = (Tensor::ones(&[2], Default::default())?, CompiledStep::new().fuse(true));
+    let (x, mut step) = (Tensor::ones(&[2], Default::default())?, CompiledStep::new());
     for _ in 0..6 {
         assert_eq!(step.run([&x], |[x]| (x + 1)? * 2)?.to_vec::<f32>()?, [4.0; 2]);
     }
@@ -42,7 +42,7 @@ fn training_follows_the_eager_run() -> Result<()> {
         results.extend(net.state_dict()?.into_iter().map(|(_, tensor)| tensor));
         Ok(results)
     };
-    let mut step = CompiledStep::new().fuse(true);
+    let mut step = CompiledStep::new();
     for (fused, eager) in run(Some(&mut step))?.iter().zip(&run(None)?) {
         assert_close_within(fused, eager, 1e-5, 1e-6);
     }
@@ -55,7 +55,7 @@ fn training_follows_the_eager_run() -> Result<()> {
 #[cuda_test]
 fn dropout_draws_a_fresh_mask_at_each_replay() -> Result<()> {
     let (x, dropout) = (Tensor::ones(&[256], test_opts())?, Dropout::new(0.5)?);
-    let (mut step, mut masks) = (CompiledStep::new().fuse(true), Vec::new());
+    let (mut step, mut masks) = (CompiledStep::new(), Vec::new());
     for _ in 0..10 {
         let mask = step.run([&x], |[x]| dropout.forward(&x.exp()?)?.gt(0))?.to_vec::<bool>()?;
         assert!(!masks.contains(&mask));
@@ -68,7 +68,7 @@ fn dropout_draws_a_fresh_mask_at_each_replay() -> Result<()> {
 #[cuda_test]
 fn a_checkpoint_repeats_the_fresh_mask_of_a_large_dropout() -> Result<()> {
     let x = Tensor::ones(&[512, 1024], test_opts())?.with_grad()?;
-    let (mut step, mut last) = (CompiledStep::new().fuse(true), x.detach()?);
+    let (mut step, mut last) = (CompiledStep::new(), x.detach()?);
     for _ in 0..8 {
         let y = step.run([], |[]| {
             x.clear_grad();
@@ -90,7 +90,7 @@ fn a_large_vocabulary_takes_little_memory_beside_its_logits() -> Result<()> {
     head.move_to(test_device())?;
     let x = Tensor::randn(&[samples, 16], test_opts())?;
     let labels = Tensor::randint(0, classes as i64, &[samples], test_device())?;
-    let (mut step, mut losses) = (CompiledStep::new().fuse(true), Vec::new());
+    let (mut step, mut losses) = (CompiledStep::new(), Vec::new());
     cuda::reset_peak_memory(test_device())?;
     let before = cuda::memory_stats(test_device())?.allocated;
     for _ in 0..16 {
@@ -112,7 +112,7 @@ fn inference_follows_new_weights_in_flat_memory() -> Result<()> {
     let layers = (Linear::new(64, 64)?, LayerNorm::new(&[64])?);
     layers.0.move_to(test_device()).and_then(|()| layers.1.move_to(test_device()))?;
     let forward = |[x]: [&Tensor; 1]| layers.1.forward(&(x + layers.0.forward(x)?.gelu())?);
-    let (mut step, mut reserved) = (CompiledStep::new().fuse(true), Vec::new());
+    let (mut step, mut reserved) = (CompiledStep::new(), Vec::new());
     for _ in 0..40 {
         no_grad(|| layers.0.weight.normal_(0.0, 0.1))?;
         let x = Tensor::randn(&[32, 64], test_opts())?;

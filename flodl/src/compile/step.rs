@@ -24,7 +24,7 @@ const MOST_VARIANTS: usize = 32;
 pub struct CompiledStep {
     variants: Vec<(Key, Variant)>,
     log: Log,
-    fuse: bool,
+    is_unfused: bool,
     is_off: bool,
 }
 
@@ -78,8 +78,8 @@ impl CompiledStep {
     }
 
     setters! {
-        /// Whether to [fuse](#fusion) the step's kernels; false unless set.
-        fuse: bool;
+        /// Whether to [fuse](#fusion) the step's kernels; true unless set.
+        fuse: bool => is_unfused = !fuse;
         /// Whether it makes graphs at all; true unless set. If not, it only calls the closure.
         enabled: bool => is_off = !enabled;
     }
@@ -190,7 +190,7 @@ impl CompiledStep {
             }
             return None;
         }
-        self.variants.push((key, Variant::new(self.fuse)));
+        self.variants.push((key, Variant::new(!self.is_unfused)));
         Some(self.variants.len() - 1)
     }
 

@@ -21,8 +21,13 @@ use crate::tensor::Tensor;
 impl Target {
     /// A GPU, with the backend's present settings.
     pub fn of(device: Device) -> Result<Self> {
-        let multiprocessors = cuda::properties(device)?.multiprocessors;
-        Ok(Self { multiprocessors, launch_bytes: 1 << 20, is_exact: Switch::Deterministic.is_on() })
+        let properties = cuda::properties(device)?;
+        Ok(Self {
+            multiprocessors: properties.multiprocessors,
+            launch_bytes: 1 << 20,
+            convolves_in_tf32: Switch::CudnnTf32.is_on() && properties.compute_capability >= (8, 0),
+            is_exact: Switch::Deterministic.is_on(),
+        })
     }
 }
 
@@ -54,9 +59,10 @@ impl<'a> Loaded<'a> {
         Ok(Self { fused, kernels, streams, marks: RefCell::default() })
     }
 
-    /// Queues the step. The function that it returns then gives the tensors that the traced step left
-    /// behind the memory that this one writes to.
+    /// Queues the step. The tensors that the traced step left behind have no memory until the function
+    /// that it returns gives them that which this one writes to.
     pub fn queue(&self, site: Site) -> Result<impl FnOnce() -> Result<()> + use<'a>> {
+        self.fused.free_results(site)?;
         let memory = self.fused.run(self, site)?;
         Ok(move || memory.hand_over(site))
     }

@@ -1,13 +1,14 @@
 //! Rewrites a step to move less memory, in fewer kernels, on several streams.
 //!
-//! The `tracer` writes the step down as a `program`. `lower` turns most operators into `loops`, the
-//! `passes` join and prune those, and each that is left becomes a `kernel`. Matrix products, convolutions,
-//! attention and all that has no rule stay calls of libtorch. The `schedule` puts both kinds on streams,
-//! and `run` queues them. Only `gpu` needs one.
+//! The `tracer` writes the step down as a `program`, whose images get a better `layout`. `lower` turns most
+//! operators into `loops`, the `passes` join and prune those, and each that is left becomes a `kernel`.
+//! Matrix products, convolutions, attention and all that has no rule stay calls of libtorch. The `schedule`
+//! puts both kinds on streams, and `run` queues them. Only `gpu` needs one.
 
 mod dependencies;
 mod gpu;
 mod kernel;
+mod layout;
 mod loops;
 mod lower;
 mod passes;
@@ -36,6 +37,8 @@ pub(crate) struct Target {
     pub multiprocessors: usize,
     /// Moving this many bytes takes about as long as a launch, so it is worth one to move them well.
     pub launch_bytes: usize,
+    /// Tensor cores take the convolutions of `f32` too.
+    pub convolves_in_tf32: bool,
     /// Each result must have the bits that libtorch's own kernels give.
     pub is_exact: bool,
 }
@@ -58,6 +61,10 @@ impl Fused {
         let traced = program.nodes.len();
         passes::drop_dead(&mut program);
         passes::drop_repeated(&mut program);
+        if !target.is_exact {
+            layout::put_channels_last(&mut program, target);
+            passes::drop_repeated(&mut program);
+        }
         let refusals = lower::lower(&mut program, target);
         passes::narrow_indices(&mut program);
         for updates in [Updates::Leave, Updates::Join] {

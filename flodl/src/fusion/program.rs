@@ -2,11 +2,12 @@
 
 use std::rc::Rc;
 
-use super::loops::Loop;
+use super::loops::{Affine, Loop};
 use crate::device::Device;
+use crate::dtype::DType;
 use crate::error::Site;
 use crate::ordering::Region;
-use crate::raw::{Form, GeneratorHandle, Handle, OpInfo, Use, WeakStorage};
+use crate::raw::{Form, GeneratorHandle, Handle, Layout, OpInfo, Use, WeakStorage};
 use crate::scalar::Scalar;
 
 /// A place in [`Program::buffers`].
@@ -37,6 +38,13 @@ impl Program {
     pub(super) fn temporary(&mut self, bytes: usize) -> BufferId {
         self.buffers.push(Buffer { bytes, role: Role::Temporary, is_aligned: true });
         self.buffers.len() - 1
+    }
+
+    /// A contiguous tensor in a new buffer.
+    pub(super) fn scratch(&mut self, dtype: DType, sizes: &[usize]) -> Operand {
+        let Affine { strides, offset } = Affine::dense(sizes, 0..sizes.len());
+        let form = Form::new(dtype, Layout { sizes: sizes.to_vec(), strides, offset });
+        Operand { buffer: self.temporary(form.bytes()), form, device: self.device }
     }
 
     /// For each buffer, the nodes that touch it, in order.
@@ -123,22 +131,9 @@ impl Node {
 
     /// Has it use `names[buffer]` for each buffer that it does not allocate itself.
     pub fn rename(&mut self, names: &[BufferId]) {
-        fn rename(args: &mut [Arg], names: &[BufferId]) {
-            for arg in args {
-                match arg {
-                    Arg::Tensor(operand, _) => operand.buffer = names[operand.buffer],
-                    Arg::List(items) => rename(items, names),
-                    _ => {}
-                }
-            }
-        }
         match &mut self.work {
-            Work::Call(Call { args, results, .. }) => {
-                rename(args, names);
-                results
-                    .iter_mut()
-                    .flatten()
-                    .for_each(|result| result.buffer = names[result.buffer]);
+            Work::Call(call) => {
+                call.tensors_mut().for_each(|tensor| tensor.buffer = names[tensor.buffer])
             }
             Work::Loops(loops) => {
                 let accesses = loops.iter_mut().flat_map(Loop::accesses_mut);
@@ -237,6 +232,12 @@ impl Operand {
         self.sizes().iter().product()
     }
 
+    pub fn is_contiguous(&self) -> bool {
+        let (layout, sizes) = (&self.form.layout, self.sizes());
+        let dense = Affine::dense(sizes, 0..sizes.len()).strides;
+        (0..sizes.len()).all(|axis| sizes[axis] == 1 || layout.strides[axis] == dense[axis])
+    }
+
     fn touch(&self, writes: bool) -> Touch {
         // An empty tensor still needs its buffer to be there.
         Touch { buffer: self.buffer, region: self.form.region().unwrap_or(Region::FIRST), writes }
@@ -262,6 +263,22 @@ impl Call {
         let mut found = Vec::new();
         collect(&self.args, &mut found);
         found
+    }
+
+    /// Its operands, and then its results.
+    pub fn tensors(&self) -> impl Iterator<Item = &Operand> {
+        self.operands().into_iter().map(|(operand, _)| operand).chain(self.results.iter().flatten())
+    }
+
+    pub fn tensors_mut(&mut self) -> impl Iterator<Item = &mut Operand> {
+        fn collect(arg: &mut Arg) -> Vec<&mut Operand> {
+            match arg {
+                Arg::Tensor(operand, _) => vec![operand],
+                Arg::List(items) => items.iter_mut().flat_map(collect).collect(),
+                _ => Vec::new(),
+            }
+        }
+        self.args.iter_mut().flat_map(collect).chain(self.results.iter_mut().flatten())
     }
 
     /// The buffers of the arguments that it writes to.

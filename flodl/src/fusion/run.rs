@@ -6,9 +6,12 @@ use super::Fused;
 use super::kernel::{Launch, Pointer};
 use super::program::{Arg, BufferId, Call, Operand, Program, Role, Winding};
 use super::schedule::{MAIN, Step};
+use crate::dtype::DType;
 use crate::error::{ErrorKind, Result, Site, ensure};
 use crate::raw::switch::Switch;
-use crate::raw::{Form, Handle, Layout, List, ToValue, Value, WeakStorage, call_again, observe};
+use crate::raw::{
+    Form, Handle, Layout, List, ToValue, Unset, Value, WeakStorage, aten, call_again, observe,
+};
 
 /// What runs generated kernels, and has the lanes.
 pub(super) trait Machine {
@@ -39,16 +42,12 @@ impl Fused {
     /// When the main lane is done, so is all the work. Tensors from outside the step are changed in
     /// place, and those that it made get their values from [`Memory::hand_over`].
     pub(super) fn run(&self, machine: &impl Machine, site: Site) -> Result<Memory<'_>> {
-        // The operators were seen below autograd and autocast.
-        let _modes = [Switch::Autocast, Switch::Grad].map(|switch| switch.hold(switch.is_on()));
-        let _inference = Switch::Inference.hold(false);
-        Switch::Autocast.set(false, site)?;
         let mut memory = Memory::new(&self.program);
 
         let start = machine.signal(MAIN, site)?;
         let sides: Vec<_> = self.lanes().filter(|&lane| lane != MAIN).collect();
         sides.iter().try_for_each(|&lane| machine.wait(lane, &start, site))?;
-        let queued = observe::unhooked(|| self.queue(machine, &mut memory));
+        let queued = as_traced(site, || self.queue(machine, &mut memory));
         for lane in sides {
             machine.wait(MAIN, &machine.signal(lane, site)?, site)?;
         }
@@ -56,6 +55,17 @@ impl Fused {
         let placed: usize = self.steps.iter().map(|step| step.marks).sum();
         (placed..self.program.marks.len()).try_for_each(|_| machine.mark(site))?;
         Ok(memory)
+    }
+
+    /// Frees the memory of the tensors that [`Memory::hand_over`] is to give new memory. They must be
+    /// dropped unread if it does not come to that.
+    pub(super) fn free_results(&self, site: Site) -> Result<()> {
+        for (buffer, users) in self.program.buffers.iter().zip(self.program.users()) {
+            if let (Role::Kept(kept), false) = (&buffer.role, users.is_empty()) {
+                kept.free(site)?;
+            }
+        }
+        Ok(())
     }
 
     fn queue(&self, machine: &impl Machine, memory: &mut Memory<'_>) -> Result<()> {
@@ -100,6 +110,26 @@ impl Fused {
             (None, None) => unreachable!("all loops have a launch"),
         }
     }
+}
+
+/// Runs a call on zeros, in buffers that are its own. It fails unless the results are laid out as it says.
+pub(super) fn rehearse(call: &Call, program: &Program, site: Site) -> Result<()> {
+    let mut memory = Memory::new(program);
+    as_traced(site, || {
+        for (&Operand { buffer, device, .. }, _) in call.operands() {
+            let bytes = program.buffers[buffer].bytes;
+            memory.adopt(buffer, aten!(site => "zeros", [bytes], DType::U8, Unset, device)?);
+        }
+        memory.call(call, site)
+    })
+}
+
+/// The operators were seen below autograd and autocast.
+fn as_traced(site: Site, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    let _modes = [Switch::Autocast, Switch::Grad].map(|switch| switch.hold(switch.is_on()));
+    let _inference = Switch::Inference.hold(false);
+    Switch::Autocast.set(false, site)?;
+    observe::unhooked(work)
 }
 
 /// An argument with its tensors.

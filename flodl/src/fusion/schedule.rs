@@ -11,6 +11,9 @@ use super::program::{BufferId, Node, Program};
 
 pub(super) const LANES: usize = 3;
 pub(super) const MAIN: usize = 0;
+/// Calls have only one, since cuBLAS keeps a workspace of up to 32 MiB for each stream that it works on.
+const SIDE_CALLS: usize = 1;
+const SIDE_LOOPS: usize = 2;
 
 /// A lane waits for others, to get memory back, once it holds this share of the step's peak for them.
 const HELD_SHARE: usize = 16;
@@ -143,9 +146,8 @@ fn lanes(program: &Program, before: &[Vec<usize>]) -> Vec<usize> {
     for (at, before) in before.iter().enumerate() {
         let last = before.iter().copied().max_by_key(|&earlier| ends[earlier]);
         let start = |lane: usize| free[lane].max(last.map_or(0, |last| ends[last]));
-        let sides = (MAIN + 1..LANES).filter(|_| may_go_aside[at]);
-        let side =
-            sides.min_by_key(|&lane| (start(lane), last.is_none_or(|last| lanes[last] != lane)));
+        let own = if program.nodes[at].as_call().is_some() { SIDE_CALLS } else { SIDE_LOOPS };
+        let side = Some(own).filter(|_| may_go_aside[at]);
         // Behind a queue of other work, it would hold the main lane up for longer than it takes there.
         let spare = whole - heads[at] - tails[at];
         let lane = side.filter(|&side| start(side) <= start(MAIN) + spare).unwrap_or(MAIN);

@@ -121,6 +121,12 @@ impl WeakStorage {
         // SAFETY: both own a weak count, and no slice of a storage is ever lent out.
         unsafe { check((loaded().storage_swap)(self.0.as_ptr(), other.0.as_ptr()), site) }
     }
+
+    /// Frees its memory. None of its tensors may be read until a swap has given it other memory.
+    pub fn free(&self, site: Site) -> Result<()> {
+        // SAFETY: as for `swap`.
+        unsafe { check((loaded().storage_free)(self.0.as_ptr()), site) }
+    }
 }
 
 impl Drop for WeakStorage {

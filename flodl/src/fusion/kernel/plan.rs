@@ -136,7 +136,12 @@ impl Plan {
             ..=WARP => runs.next_power_of_two(),
             _ if !self.holds_row => lanes_for(runs.div_ceil(2 * MOST_LANES_HOLDING)),
             _ if rows < enough_blocks => lanes_for(1).min(THREADS).max(fewest),
-            _ => fewest,
+            _ => {
+                let mut choices = (fewest..=THREADS.max(fewest)).step_by(WARP);
+                // Idle lanes cost more than a barrier does, once they are a sixth of all.
+                let is_full = |lanes: &usize| 6 * runs > 5 * runs.next_multiple_of(*lanes);
+                choices.find(is_full).unwrap_or(fewest)
+            }
         });
         self.chunks = runs.div_ceil(self.lanes);
         (self.holds_row || totals == 0).then_some(())
@@ -145,7 +150,15 @@ impl Plan {
     /// Narrow blocks give a small table more threads, and wide ones read a large one in longer runs.
     fn shape_down(&mut self, rows: usize, runs: usize, enough_blocks: usize) {
         let is_large = rows > MOST_ROWS_UNSHARED || runs >= WARP * enough_blocks;
-        let lanes = runs.next_power_of_two().min(if is_large { WARP } else { WARP / 4 });
+        let is_tall = rows >= THREADS && runs < enough_blocks;
+        let most = if is_large {
+            WARP
+        } else if is_tall {
+            2
+        } else {
+            WARP / 4
+        };
+        let lanes = runs.next_power_of_two().min(most);
         self.set_lanes(lanes.max(THREADS / rows.next_power_of_two()));
     }
 }

@@ -5,7 +5,6 @@ use super::{Rule, Signature};
 use crate::dtype::DType;
 use crate::fusion::loops::{Access, Builder, Fold, Function, Loop, Mask, Val, held_as, mask_of};
 use crate::fusion::program::{Operand, Program};
-use crate::raw::{Form, Layout};
 
 pub(super) fn rule(name: &str) -> Option<Rule> {
     Some(match name {
@@ -124,12 +123,7 @@ fn backward(
 ) -> Option<Vec<Loop>> {
     let (on, weight, mean, scale) =
         (Channels::new(input)?, call.optional(2)?, call.tensor(5)?, call.tensor(6)?);
-    let mut vector = || {
-        let layout = Layout { sizes: vec![input.sizes()[1]], strides: vec![1], offset: 0 };
-        let form = Form::new(on.dtype, layout);
-        Operand { buffer: program.temporary(form.bytes()), form, device: input.device }
-    };
-    let (level, slope) = (vector(), vector());
+    let [level, slope] = [(); 2].map(|()| program.scratch(on.dtype, &input.sizes()[1..2]));
 
     let (dy, by) = (on.builder.load(grad)?.to(on.dtype), on.load(scale)?);
     let (total, moment) = (on.sum(dy), on.sum(dy * on.centred(mean)?) * by);

@@ -8,7 +8,6 @@ use super::{Rule, Signature};
 use crate::dtype::DType;
 use crate::fusion::loops::{Builder, Fold, Function, Loop, Mask, Val, Way, held_as};
 use crate::fusion::program::{Operand, Program};
-use crate::raw::{Form, Layout};
 
 /// The second axis of `[samples, classes]`.
 const CLASSES: Mask = 0b10;
@@ -143,12 +142,8 @@ impl<'a> Labels<'a> {
 fn loss(call: &Signature<'_>, program: &mut Program) -> Option<Vec<Loop>> {
     let (scores, labels, result) = (call.tensor(0)?, Labels::new(call, 0)?, call.result(0)?);
     let (samples, dtype) = (scores.sizes()[0], held_as(scores.real_dtype()?));
-    let losses = if labels.reduction == EACH {
-        result.clone()
-    } else {
-        let form = Form::new(dtype, Layout { sizes: vec![samples], strides: vec![1], offset: 0 });
-        Operand { buffer: program.temporary(form.bytes()), form, device: scores.device }
-    };
+    let losses =
+        if labels.reduction == EACH { result.clone() } else { program.scratch(dtype, &[samples]) };
     let table = Builder::new(scores.sizes());
     let picked = table.load(scores)?.if_else(labels.is_here(&table)?, 0.0);
     table.write(table.access(&losses, [0])?, -picked.reduce(Fold::Sum, CLASSES, Way::Across));

@@ -1,31 +1,8 @@
-//! Takes convolutions apart. The bias can then join other loops, and the gradient of the weights can
-//! run beside the rest of the backward pass.
+//! Takes a convolution's backward pass apart, so that the gradient of the weights can run beside the rest.
 
 use super::{Pieces, Signature};
-use crate::fusion::program::{Arg, Call, Operand, Program};
-use crate::raw::Use;
+use crate::fusion::program::{Arg, Call};
 use crate::scalar::Scalar;
-
-pub(super) fn without_bias(
-    call: &Call,
-    whole: &Signature<'_>,
-    program: &mut Program,
-) -> Option<Pieces> {
-    let (mut bias, result) = (whole.tensor(2)?.clone(), whole.result(0)?);
-    // cuDNN is given no bias in any case. The kernels for many groups add it themselves, and so does a
-    // CPU's, before it rounds to 16 bits.
-    (whole.integer(8)? == 1 && (result.device.is_cuda() || result.dtype()?.size() > 2))
-        .then_some(())?;
-    let buffer = program.temporary(program.buffers[result.buffer].bytes);
-    let bare = Operand { buffer, ..result.clone() };
-    let mut call = Call { results: vec![Some(bare.clone())], makes: vec![buffer], ..call.clone() };
-    call.args[2] = Arg::None;
-
-    bias.form.layout.sizes.resize(result.sizes().len() - 1, 1);
-    bias.form.layout.strides.resize(result.sizes().len() - 1, 0);
-    let terms = [bare, bias].map(|term| Arg::Tensor(term, Use::Read));
-    Some((vec![call], Some(Signature::new("add", terms.into(), vec![Some(result.clone())]))))
-}
 
 pub(super) fn by_gradient(call: &Call, whole: &Signature<'_>) -> Option<Pieces> {
     let only = |wanted: usize| {

@@ -5,8 +5,8 @@ use super::{Pieces, Rule, Signature};
 use crate::dtype::DType;
 use crate::error::Site;
 use crate::fusion::loops::{Builder, Function, Loop};
-use crate::fusion::program::{Arg, Call, Operand, Program};
-use crate::raw::{Form, Layout, Use, find_op};
+use crate::fusion::program::{Arg, Call, Program};
+use crate::raw::{Use, find_op};
 
 /// For fewer elements, drawing the seed takes about as long as libtorch's dropout.
 const FEWEST: usize = 1 << 18;
@@ -18,8 +18,7 @@ pub(super) fn rule(name: &str) -> Option<Rule> {
 pub(super) fn apart(call: &Call, whole: &Signature<'_>, program: &mut Program) -> Option<Pieces> {
     let drops = whole.flag(2) != Some(false) && whole.real(1).is_some_and(|p| 0.0 < p && p < 1.0);
     let device = whole.tensor(0).filter(|input| drops && input.numel() >= FEWEST)?.device;
-    let form = Form::new(DType::I64, Layout::default());
-    let seed = Operand { buffer: program.temporary(form.bytes()), form, device };
+    let seed = program.scratch(DType::I64, &[]);
     let [low, high, dtype] = [0, i64::MAX, DType::I64.code().into()].map(|n| Arg::Number(n.into()));
     let draw = Call {
         op: find_op("aten::randint.low", Site::here("dropout")).ok()?,

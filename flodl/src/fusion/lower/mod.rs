@@ -1,11 +1,13 @@
 //! Turns the operators that it has a rule for into loops.
 
 mod batch_norm;
+mod bias;
 mod classes;
 mod convolution;
 mod dropout;
 mod gates;
 mod gradients;
+mod group_norm;
 mod lists;
 mod losses;
 mod movement;
@@ -44,18 +46,40 @@ type Pieces = (Vec<Call>, Option<Signature<'static>>);
 
 /// Returns why it left the others, by their positions.
 pub(super) fn lower(program: &mut Program, target: &Target) -> HashMap<usize, Refusal> {
-    let mut refusals = HashMap::new();
-    for node in std::mem::take(&mut program.nodes) {
-        match node.as_call().map(|call| work_of(call, program, target)) {
-            Some(Ok(work)) => program.nodes.extend(work.into_iter().map(|work| node.with(work))),
-            Some(Err(refusal)) => {
-                refusals.insert(node.position, refusal);
-                program.nodes.push(node);
-            }
-            None => program.nodes.push(node),
+    let (mut refusals, mut lowered) = (HashMap::new(), Vec::new());
+    // Going backwards, it knows whether a loop is the next to touch each buffer.
+    let mut meets_loop = HashMap::new();
+    for node in std::mem::take(&mut program.nodes).into_iter().rev() {
+        let call = node.as_call().expect("there are no loops yet");
+        let is_alone = |buffer| meets_loop.get(buffer) != Some(&true);
+        // With no loop to join, a product's bias would cost a pass of its own.
+        let work = match call.op.name() {
+            "addmm" if call.makes.iter().any(is_alone) => Err(Refusal::NoRule),
+            _ => work_of(call, program, target),
+        };
+        let work = work.unwrap_or_else(|refusal| {
+            refusals.insert(node.position, refusal);
+            vec![node.work.clone()]
+        });
+        for node in work.into_iter().rev().map(|work| node.with(work)) {
+            meets_loop.extend(node.buffers().into_iter().map(|at| (at, node.as_call().is_none())));
+            lowered.push(node);
         }
     }
+    program.nodes.extend(lowered.into_iter().rev());
     refusals
+}
+
+/// Whether loops would take the place of all that the call does with its tensors.
+pub(super) fn has_loops(call: &Call, program: &mut Program, target: &Target) -> bool {
+    let buffers = program.buffers.len();
+    let work = work_of(call, program, target);
+    program.buffers.truncate(buffers);
+    let has_none = |work: &Work| match work {
+        Work::Call(call) => call.operands().is_empty(),
+        Work::Loops(_) => true,
+    };
+    work.is_ok_and(|work| work.iter().all(has_none))
 }
 
 fn work_of(call: &Call, program: &mut Program, target: &Target) -> Result<Vec<Work>, Refusal> {
@@ -85,7 +109,8 @@ fn work_of(call: &Call, program: &mut Program, target: &Target) -> Result<Vec<Wo
 
 fn apart(call: &Call, whole: &Signature<'_>, program: &mut Program) -> Option<Pieces> {
     match call.op.name() {
-        "convolution" => convolution::without_bias(call, whole, program),
+        "addmm" => bias::of_product(call, whole, program),
+        "convolution" => bias::of_convolution(call, whole, program),
         "convolution_backward" => convolution::by_gradient(call, whole),
         "native_dropout" => dropout::apart(call, whole, program),
         _ => None,
@@ -102,6 +127,7 @@ fn rule(name: &str) -> Option<Rule> {
         losses::rule,
         norm::rule,
         batch_norm::rule,
+        group_norm::rule,
         classes::rule,
         pool::rule,
         tiles::rule,

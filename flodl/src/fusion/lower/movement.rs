@@ -3,7 +3,7 @@
 use super::signature::wrapped;
 use super::{Rule, Signature};
 use crate::dtype::DType;
-use crate::fusion::loops::{Affine, Builder, Loop};
+use crate::fusion::loops::{Builder, Loop};
 use crate::fusion::program::{Operand, Program};
 use crate::scalar::Scalar;
 
@@ -77,17 +77,6 @@ impl Operand {
         layout.sizes[axis] = length;
         layout.strides[axis] *= step;
         part
-    }
-
-    /// The same elements in another shape, if they lie in order.
-    pub(super) fn reshaped(&self, sizes: &[usize]) -> Option<Self> {
-        let in_order = |sizes: &[usize]| {
-            let (mut operand, strides) =
-                (self.clone(), Affine::dense(sizes, 0..sizes.len()).strides);
-            (operand.form.layout.sizes, operand.form.layout.strides) = (sizes.to_vec(), strides);
-            operand
-        };
-        self.form.reads_as(&in_order(self.sizes()).form).then(|| in_order(sizes))
     }
 
     pub(super) fn selected(&self, axis: usize, index: usize) -> Self {

@@ -1,10 +1,10 @@
-//! Layer norm; RMS norm, which does not centre; and group norm, whose rows are groups of channels.
+//! Layer norm, and RMS norm, which does not centre.
 
 use super::reduce::way;
 use super::{Rule, Signature};
 use crate::dtype::DType;
 use crate::fusion::loops::{Builder, Fold, Function, Loop, Mask, Val, Way, held_as, mask_of};
-use crate::fusion::program::{Arg, Operand};
+use crate::fusion::program::Operand;
 
 pub(super) fn rule(name: &str) -> Option<Rule> {
     Some(match name {
@@ -27,50 +27,8 @@ pub(super) fn rule(name: &str) -> Option<Rule> {
         "_fused_rms_norm_backward" => {
             |call, _| Rows::new(call, 1, call.optional(4)?, None, call.tensor(3)?)?.backward(call)
         }
-        "native_group_norm" => |call, program| {
-            let of_rows = by_groups(call, 0, 6, &[0, SHAPE, 1, 2, 7], 1)?;
-            rule("native_layer_norm")?(&of_rows, program)
-        },
-        "native_group_norm_backward" => |call, program| {
-            let of_rows = by_groups(call, 1, 8, &[0, 1, SHAPE, 2, 3, 4], 3)?;
-            rule("native_layer_norm_backward")?(&of_rows, program)
-        },
         _ => return None,
     })
-}
-
-/// Stands for the shape of a row, among the positions of arguments.
-const SHAPE: usize = usize::MAX;
-
-/// A group norm's call as a layer norm's, on the axes batch, group, channel within that, and place.
-///
-/// `input` and `groups` are the positions of those arguments, and `args` those of the ones that the layer norm
-/// takes. The results after the first `reshaped` stay as they are.
-fn by_groups<'a>(
-    call: &Signature<'a>,
-    input: usize,
-    groups: usize,
-    args: &[usize],
-    reshaped: usize,
-) -> Option<Signature<'a>> {
-    let (input, groups) = (call.tensor(input)?, usize::try_from(call.integer(groups)?).ok()?);
-    let &[batch, channels, ..] = input.sizes() else { return None };
-    let sizes = [batch, groups, channels / groups, input.numel() / batch / channels];
-    let reshape = |tensor: &Operand| match tensor.sizes() {
-        [_] => tensor.reshaped(&[groups, sizes[2], 1]),
-        shape if shape == input.sizes() => tensor.reshaped(&sizes),
-        _ => Some(tensor.clone()),
-    };
-    let arg = |&at: &usize| match call.args.get(at) {
-        None => Some(Arg::List(sizes[2..].iter().map(|&size| Arg::Number(size.into())).collect())),
-        Some(Arg::Tensor(tensor, usage)) => Some(Arg::Tensor(reshape(tensor)?, *usage)),
-        other => other.cloned(),
-    };
-    let mut results = call.results.clone();
-    for result in results.iter_mut().take(reshaped).flatten() {
-        *result = reshape(result)?;
-    }
-    Some(Signature { args: args.iter().map(arg).collect::<Option<_>>()?, results, ..*call })
 }
 
 struct Rows<'a> {

@@ -3,6 +3,7 @@
 mod draws;
 mod gpu_only;
 mod host;
+mod images;
 mod lanes;
 mod models;
 mod operators;
@@ -25,8 +26,13 @@ use host::Host;
 const SITE: Site = Site::here("test");
 
 /// So small a GPU that small tensors get the kernels of large ones.
-const SMALL: Target = Target { multiprocessors: 2, launch_bytes: 16, is_exact: false };
-const H100: Target = Target { multiprocessors: 132, launch_bytes: 1 << 20, is_exact: false };
+const SMALL: Target = Target { multiprocessors: 2, launch_bytes: 16, ..H100 };
+const H100: Target = Target {
+    multiprocessors: 132,
+    launch_bytes: 1 << 20,
+    convolves_in_tf32: true,
+    is_exact: false,
+};
 
 struct Dice(Xoshiro256PlusPlus);
 

@@ -14,16 +14,16 @@ use crate::{
     PoolOptions, Tensor,
 };
 
-type Function = fn(&[Tensor]) -> Result<Tensor>;
+pub type Function = fn(&[Tensor]) -> Result<Tensor>;
 
 /// The function of random tensors with these shapes, and its gradients.
-fn case(
+pub fn case(
     name: &str,
     shapes: &[&[usize]],
     dtype: DType,
     device: Device,
     target: Target,
-    function: Function,
+    function: impl Fn(&[Tensor]) -> Result<Tensor> + 'static,
 ) -> Result<Case> {
     let mut dice = Dice::new(1);
     let inputs = shapes.iter().map(|shape| dice.tensor(shape, dtype, device)?.with_grad());
@@ -174,6 +174,8 @@ const IMAGES: &[(&str, Function)] = functions! { |x, y|
     crate::no_grad(|| x.batch_norm(false, BatchNormOptions::default().affine(Some((y, y))).running(Some((&y.sin()?, &positive(y)?)))));
     x.group_norm(4, Some(y), Some(&y.cos()?), 1e-5)?.silu();
     x.group_norm(1, None, None, 1e-5);
+    x.group_norm(8, Some(y), None, 1e-5);
+    x.sum([2, 3])?.group_norm(2, Some(y), Some(y), 1e-5);
     x.avg_pool2d([2, 3])?.interpolate(&[4, 6], Interpolation::Nearest, false);
     x.max_pool2d(2);
     x.to_format(MemoryFormat::ChannelsLast)?.relu()?.max_pool2d([2, 3]);
@@ -256,11 +258,22 @@ on_each_device! {
 
     fn a_mean_far_from_zero_leaves_the_variance_its_digits(device) {
         let x = (Dice::new(2).tensor(&[64, 4, 5, 5], DType::F32, device)? + 3000)?;
-        let exact = x.to_dtype(DType::F64)?.batch_norm(true, BatchNormOptions::default())?;
-        let step = move || Ok(vec![x.batch_norm(true, BatchNormOptions::default())?]);
-        let cases = [Case { expected: vec![exact], ..Case::new("batch norm", device, H100, step)? }];
+        let norms = |x: &Tensor| Ok(vec![x.batch_norm(true, BatchNormOptions::default())?, x.group_norm(2, None, None, 1e-5)?]);
+        let (exact, step) = (norms(&x.to_dtype(DType::F64)?)?, move || norms(&x));
+        let cases = [Case { expected: exact, ..Case::new("norms", device, H100, step)? }];
         run(&cases)?;
         assert_within(&cases, 1e-4)
+    }
+
+    fn a_bias_leaves_its_product_only_for_a_loop(device) {
+        let product = |dtype, function: Function| case("", &[&[5, 8], &[8, 8], &[8]], dtype, device, H100, function);
+        let all = [
+            product(DType::F32, |x| x[0].linear(&x[1], Some(&x[2]))?.tanh())?,
+            product(DType::F32, |x| x[0].linear(&x[1], Some(&x[2]))?.flip(&[0]))?,
+            product(DType::BF16, |x| x[0].linear(&x[1], Some(&x[2]))?.tanh())?,
+        ];
+        assert_eq!(all.each_ref().map(|case| case.calls().contains(&"addmm")), [false, true, true]);
+        check(&all, &["mm", "addmm", "flip"])
     }
 
     fn memory_is_saved_on_indices_and_on_inputs_that_are_spent(device) {

@@ -1,0 +1,53 @@
+//! How far a mode's loss and gradients are from those of a more precise eager step.
+
+use flodl::backend::set_cudnn_tf32;
+use flodl::prelude::*;
+use serde_json::{Value, json};
+
+use crate::workloads::Training;
+
+/// Enough for a compiled step to be replayed, and even, so that each series ends on the same batch.
+const STEPS: usize = 6;
+
+/// The errors are relative, in the L2 norm: of the loss, of all gradients together, and of the worst
+/// parameter's gradient as a multiple of eager mode's error there.
+pub fn measure(training: &mut Training, line: &mut Value) -> Result<()> {
+    training.optimizer.set_lr(0.0)?;
+    let found = outcome(training)?;
+    training.compiled = None;
+    let eager = outcome(training)?;
+    training.raise_precision()?;
+    set_cudnn_tf32(false)?;
+    let exact = outcome(training)?;
+    set_cudnn_tf32(true)?;
+
+    let errors = |tensors: &[Tensor]| -> Result<Vec<f64>> {
+        tensors.iter().zip(&exact).map(|(tensor, exact)| squares(&(tensor - exact)?)).collect()
+    };
+    let (found, eager) = (errors(&found)?, errors(&eager)?);
+    let sizes = exact.iter().map(squares).collect::<Result<Vec<_>>>()?;
+    for (name, part) in [("loss_error", 0..1), ("gradient_error", 1..sizes.len())] {
+        let total = |squares: &[f64]| squares[part.clone()].iter().sum::<f64>().sqrt();
+        line[name] = json!(total(&found) / total(&sizes));
+        line[format!("eager_{name}")] = json!(total(&eager) / total(&sizes));
+    }
+    let ratios = found.iter().zip(&eager).skip(1).map(|(found, eager)| (found / eager).sqrt());
+    let worst = ratios.zip(&exact[1..]).filter(|(ratio, _)| !ratio.is_nan());
+    if let Some((ratio, gradient)) = worst.max_by(|a, b| a.0.total_cmp(&b.0)) {
+        line["worst"] = json!({ "ratio": ratio, "shape": gradient.shape() });
+    }
+    Ok(())
+}
+
+/// The loss, and then the gradients.
+fn outcome(training: &mut Training) -> Result<Vec<Tensor>> {
+    (1..STEPS).try_for_each(|_| training.step().map(drop))?;
+    let loss = training.step()?;
+    let parameters = training.optimizer.parameters();
+    let all = [loss].into_iter().chain(parameters.iter().filter_map(|parameter| parameter.grad()));
+    all.map(|tensor| tensor.detach()?.to_dtype(DType::F64)?.copy()).collect()
+}
+
+fn squares(tensor: &Tensor) -> Result<f64> {
+    tensor.square()?.sum(..)?.item()
+}

@@ -1,0 +1,158 @@
+//! Group norm: sums over each channel of each sample, a small loop that makes factors of a group's, and
+//! one that applies those. The two large loops know nothing of groups, and suit any layout.
+
+use super::reduce::way;
+use super::{Rule, Signature};
+use crate::dtype::DType;
+use crate::fusion::loops::{Builder, Fold, Function, Loop, Mask, Val, Way, held_as, mask_of};
+use crate::fusion::program::{Operand, Program};
+
+/// Of the small loops' axes, which are sample, group and channel within that.
+const SAMPLES: Mask = 0b001;
+const MEMBERS: Mask = 0b100;
+
+pub(super) fn rule(name: &str) -> Option<Rule> {
+    Some(match name {
+        "native_group_norm" => forward,
+        "native_group_norm_backward" => backward,
+        _ => return None,
+    })
+}
+
+struct Groups<'a> {
+    input: &'a Operand,
+    weight: Option<&'a Operand>,
+    large: Builder,
+    small: Builder,
+    sizes: [usize; 3],
+    /// How many elements a channel of a sample has.
+    places: f64,
+    dtype: DType,
+}
+
+impl<'a> Groups<'a> {
+    /// The numbers are the positions of those arguments.
+    fn new(call: &'a Signature<'_>, input: usize, weight: usize, groups: usize) -> Option<Self> {
+        let (input, groups) = (call.tensor(input)?, usize::try_from(call.integer(groups)?).ok()?);
+        let &[samples, channels, ..] = input.sizes() else { return None };
+        let sizes = [samples, groups, channels / groups];
+        Some(Self {
+            input,
+            weight: call.optional(weight)?,
+            large: Builder::new(input.sizes()),
+            small: Builder::new(&sizes),
+            sizes,
+            places: (input.numel() / samples / channels) as f64,
+            dtype: held_as(input.real_dtype()?),
+        })
+    }
+
+    /// Each has a number for every channel of every sample.
+    fn tables<const N: usize>(&self, program: &mut Program) -> [Operand; N] {
+        std::array::from_fn(|_| program.scratch(self.dtype, &self.input.sizes()[..2]))
+    }
+
+    /// Each channel's first element, about which its sums are taken, as batch norm's are.
+    fn pivots(&self) -> Operand {
+        (2..self.input.sizes().len()).fold(self.input.clone(), |part, _| part.selected(2, 0))
+    }
+
+    fn offset(&self) -> Option<Val<'_>> {
+        Some(self.large.load(self.input)? - self.of_channel(&self.pivots())?)
+    }
+
+    fn of_channel(&self, table: &Operand) -> Option<Val<'_>> {
+        Some(self.large.read(self.large.access(table, 0..)?))
+    }
+
+    fn sum_into(&self, table: &Operand, value: Val<'_>) -> Option<()> {
+        let places = mask_of(2..self.input.sizes().len());
+        let sum = value.reduce(Fold::Sum, places, way(self.input, places));
+        self.large.access(table, 0..).map(|access| self.large.write(access, sum))
+    }
+
+    /// With its last axis, the channels, as groups and their members.
+    fn grouped(&self, tensor: &Operand) -> Option<Operand> {
+        let mut tensor = tensor.clone();
+        let layout = &mut tensor.form.layout;
+        let (_, stride) = (layout.sizes.pop(), layout.strides.pop()?);
+        layout.sizes.extend(&self.sizes[1..]);
+        layout.strides.extend([stride * self.sizes[2], stride]);
+        Some(tensor)
+    }
+
+    fn load(&self, by_channel: &Operand) -> Option<Val<'_>> {
+        Some(self.small.load(&self.grouped(by_channel)?)?.to(self.dtype))
+    }
+
+    fn store(&self, by_channel: &Operand, value: Val<'_>) -> Option<()> {
+        self.small.store(&self.grouped(by_channel)?, value)
+    }
+
+    fn of_group(&self, statistic: &Operand) -> Option<Val<'_>> {
+        Some(self.small.read(self.small.access(statistic, 0..)?).to(self.dtype))
+    }
+
+    fn average<'b>(&self, value: Val<'b>) -> Val<'b> {
+        value.reduce(Fold::Sum, MEMBERS, Way::Across) / self.sizes[2] as f64
+    }
+
+    fn weighted<'b>(&'b self, value: Val<'b>) -> Option<Val<'b>> {
+        self.weight.map_or(Some(value), |weight| Some(value * self.load(weight)?))
+    }
+}
+
+fn forward(call: &Signature<'_>, program: &mut Program) -> Option<Vec<Loop>> {
+    let on = Groups::new(call, 0, 1, 6)?;
+    let [sums, squares, gain, level] = on.tables(program);
+    on.sum_into(&sums, on.offset()?)?;
+    on.sum_into(&squares, on.offset()? * on.offset()?)?;
+    let summing = on.large.finish();
+
+    let (pivot, shift) = (on.load(&on.pivots())?, on.load(&sums)? / on.places);
+    let mean = on.average(pivot + shift);
+    let (own, apart) =
+        (shift.mul_add(-shift, on.load(&squares)? / on.places), pivot - mean + shift);
+    let variance = on.average(apart.mul_add(apart, own.with(Function::Maximum, 0.0)));
+    let scale = (variance + call.real(7)?).apply(Function::Rsqrt);
+    for (at, value) in [(1, mean), (2, scale)] {
+        on.small.write(on.small.access(call.result(at)?, 0..)?, value);
+    }
+    let bias = call.optional(2)?.map_or(Some(mean.like(0.0)), |bias| on.load(bias))?;
+    on.store(&gain, on.weighted(scale)?)?;
+    on.store(&level, (pivot - mean).mul_add(on.weighted(scale)?, bias))?;
+
+    let y = on.offset()?.mul_add(on.of_channel(&gain)?, on.of_channel(&level)?);
+    on.large.store(call.result(0)?, y)?;
+    Some(vec![summing, on.small.finish(), on.large.finish()])
+}
+
+fn backward(call: &Signature<'_>, program: &mut Program) -> Option<Vec<Loop>> {
+    let on = Groups::new(call, 1, 4, 8)?;
+    let [totals, moments, gain, slope, level] = on.tables(program);
+    let grad = || Some(on.large.load(call.tensor(0)?)?.to(on.dtype));
+    on.sum_into(&totals, grad()?)?;
+    on.sum_into(&moments, grad()? * on.offset()?)?;
+    let mut loops = vec![on.large.finish()];
+
+    // The sum of the gradient, and that of its product with the normalised input.
+    let (scale, total) = (|| on.of_group(call.tensor(3)?), || on.load(&totals));
+    let lead = || Some(on.load(&on.pivots())? - on.of_group(call.tensor(2)?)?);
+    let moment = || Some(lead()?.mul_add(total()?, on.load(&moments)?) * scale()?);
+    if let Some(result) = call.result(0) {
+        let share = |sum| Some(on.average(on.weighted(sum)?) / -on.places * scale()?);
+        let by = share(moment()?)? * scale()?;
+        on.store(&gain, on.weighted(scale()?)?)?;
+        on.store(&slope, by)?;
+        on.store(&level, lead()?.mul_add(by, share(total()?)?))?;
+        let rest = on.offset()?.mul_add(on.of_channel(&slope)?, on.of_channel(&level)?);
+        on.large.store(result, grad()?.mul_add(on.of_channel(&gain)?, rest))?;
+        loops.extend([on.small.finish(), on.large.finish()]);
+    }
+    for (at, result) in [1, 2].into_iter().filter_map(|at| Some((at, call.result(at)?))) {
+        let each = if at == 1 { moment()? } else { total()? };
+        on.store(result, each.reduce(Fold::Sum, SAMPLES, Way::Down))?;
+        loops.push(on.small.finish());
+    }
+    Some(loops)
+}
