@@ -2,35 +2,55 @@
 """Runs flodl's and PyTorch's training benchmarks in turn, and prints how they compare.
 
 The Python that runs this must have torch. Each figure is the median over the runs, and each run has
-a process of its own, so that its peak memory is its own.
+a process of its own, so that its peak memory is its own. Both sides start with empty kernel caches,
+so the start-up times are those of the first runs.
 """
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 
 # Each of flodl's modes, and the PyTorch mode that it is compared with.
 RIVALS = {
-    "cuda": {"eager": "eager", "compiled": "graph", "fused": "compile-graph"},
+    "cuda": {"eager": "eager", "graph": "graph", "compiled": "compile-graph"},
     "cpu": {"eager": "eager"},
 }
 
 WORKLOADS = {
-    "cuda": ["mlp", "convnet", "recurrent", "char-gpt", "gpt2", "resnet50"],
+    "cuda": ["mlp", "convnet", "recurrent", "char-gpt", "gpt2", "resnet50", "llama", "mobilenet"],
     "cpu": ["mlp", "convnet", "recurrent"],
 }
 
 Run = dict[str, float]
 
 
-def measure(command: list[str]) -> Run:
+def build(device: str) -> Path:
+    features = ["--features", "cuda"] if device == "cuda" else []
+    cargo = [
+        "cargo",
+        "bench",
+        "--no-run",
+        "--message-format=json",
+        "--bench",
+        "training",
+        *features,
+    ]
+    messages = subprocess.check_output(cargo, cwd=HERE.parent).splitlines()
+    return Path(next(filter(None, (json.loads(line).get("executable") for line in messages))))
+
+
+def measure(command: list[str], cache: str) -> Run:
+    caches = ["FLODL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"]
+    environment = os.environ | {name: f"{cache}/{name}" for name in caches}
     finished = subprocess.run(
-        command, cwd=HERE.parent, stdout=subprocess.PIPE, text=True, check=False
+        command, env=environment, cwd=HERE.parent, stdout=subprocess.PIPE, text=True, check=False
     )
     if finished.returncode != 0:
         sys.exit(f"failed: {' '.join(command)}")
@@ -58,25 +78,27 @@ def main() -> None:
     args = parser.parse_args()
 
     rivals = [pair for pair in RIVALS[args.device].items() if args.mode in (None, pair[0])]
-    features = ["--features", "cuda"] if args.device == "cuda" else []
-    cargo = ["cargo", "bench", "--quiet", *features, "--bench", "training", "--"]
-    flodl = [str(args.binary.resolve())] if args.binary else cargo
+    flodl = [str(args.binary.resolve() if args.binary else build(args.device))]
     pytorch = [sys.executable, str(HERE / "pytorch_steps.py")]
 
-    print("| workload | flodl | ms per step | PyTorch | ms per step | speed-up | peak MiB |")
-    print("|---|---|---|---|---|---|---|")
+    print(
+        "| workload | flodl | ms per step | PyTorch | ms per step | speed-up | peak MiB | ready, s |"
+    )
+    print("|---|---|---|---|---|---|---|---|")
     for workload in args.workloads or WORKLOADS[args.device]:
         for mode, rival in rivals:
             common = ["--device", args.device, workload, "--modes"]
             ours, theirs = [], []
-            for _ in range(args.runs):
-                ours.append(measure([*flodl, *common, mode]))
-                theirs.append(measure([*pytorch, *common, rival]))
+            with tempfile.TemporaryDirectory() as cache:
+                for _ in range(args.runs):
+                    ours.append(measure([*flodl, *common, mode], f"{cache}/flodl"))
+                    theirs.append(measure([*pytorch, *common, rival], f"{cache}/pytorch"))
             ratio = median(theirs, "step_ms") / median(ours, "step_ms")
             peaks = ""
             if args.device == "cuda":
                 peaks = f"{median(ours, 'peak_mib'):,.0f} against {median(theirs, 'peak_mib'):,.0f}"
-            row = [workload, mode, times(ours), rival, times(theirs), f"{ratio:.2f}x", peaks]
+            ready = f"{ours[0]['ready_s']} against {theirs[0]['ready_s']}"
+            row = [workload, mode, times(ours), rival, times(theirs), f"{ratio:.2f}x", peaks, ready]
             print(f"| {' | '.join(row)} |", flush=True)
 
 

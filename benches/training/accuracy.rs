@@ -42,6 +42,8 @@ pub fn measure(training: &mut Training, line: &mut Value) -> Result<()> {
 /// The loss, and then the gradients.
 fn outcome(training: &mut Training) -> Result<Vec<Tensor>> {
     (1..STEPS).try_for_each(|_| training.step().map(drop))?;
+    // A small dropout then draws the same mask in each mode.
+    flodl::manual_seed(1)?;
     let loss = training.step()?;
     let parameters = training.optimizer.parameters();
     let all = [loss].into_iter().chain(parameters.iter().filter_map(|parameter| parameter.grad()));

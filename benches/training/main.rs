@@ -2,6 +2,8 @@
 
 mod accuracy;
 mod gpt;
+mod llama;
+mod mobilenet;
 mod resnet;
 mod small;
 mod workloads;

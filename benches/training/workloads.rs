@@ -9,6 +9,8 @@ use flodl::profile::{SpanTimer, span};
 use flodl::{MemoryFormat, SharedTensor};
 
 use crate::gpt::Gpt;
+use crate::llama::llama;
+use crate::mobilenet::mobilenet;
 use crate::resnet::resnet50;
 use crate::small::{Recurrent, convnet, mlp};
 
@@ -20,6 +22,8 @@ pub enum Workload {
     CharGpt,
     Gpt2,
     Resnet50,
+    Llama,
+    Mobilenet,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -59,6 +63,8 @@ impl Workload {
             Self::CharGpt => Box::new(Gpt::new(65, 256, 384, 6, 6)?),
             Self::Gpt2 => Box::new(Gpt::new(50304, 1024, 768, 12, 12)?),
             Self::Resnet50 => Box::new(resnet50()?),
+            Self::Llama => Box::new(llama(32000, 1024, 2816, 8)?),
+            Self::Mobilenet => Box::new(mobilenet()?),
         })
     }
 
@@ -75,11 +81,13 @@ impl Workload {
                 let images = real(&[128, 3, 224, 224])?.to_format(MemoryFormat::ChannelsLast)?;
                 (images, below(1000, &[128])?)
             }
+            Self::Llama => (below(32000, &[8, 1024])?, below(32000, &[8 * 1024])?),
+            Self::Mobilenet => (real(&[128, 3, 224, 224])?, below(1000, &[128])?),
         })
     }
 
     fn precision(self, device: Device) -> DType {
-        let large = matches!(self, Self::CharGpt | Self::Gpt2 | Self::Resnet50);
+        let large = !matches!(self, Self::Mlp | Self::Convnet | Self::Recurrent);
         if large && device.is_cuda() { DType::BF16 } else { DType::F32 }
     }
 

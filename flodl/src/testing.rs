@@ -35,6 +35,7 @@ use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result, Site, notice};
 use crate::raw::aten;
+use crate::raw::observe::{self, Event};
 use crate::tensor::{Tensor, TensorOptions};
 
 /// The first GPU if one can be used, else the CPU.
@@ -64,6 +65,7 @@ fn missing_gpu() -> Option<Error> {
 /// Keeps `stream` busy for about `duration`, so that a missing wait fails every time.
 #[track_caller]
 pub fn stall(stream: &CudaStream, duration: Duration) -> Result<()> {
+    observe::mention(Event::ForeignWork);
     stream.id.stall(duration, Site::here("stall"))
 }
 

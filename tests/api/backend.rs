@@ -3,12 +3,17 @@
 use flodl::autograd::{GradOptions, grad};
 use flodl::backend;
 use flodl::data::{Loader, from_fn};
-use flodl::nn::{Dropout, Linear, Lstm, Masks, TransformerEncoderLayer, cross_entropy};
+use flodl::nn::{
+    CrossEntropyLoss, Dropout, Linear, Lstm, Masks, Reduction, TransformerEncoderLayer,
+    cross_entropy, nll_loss,
+};
 use flodl::optim::{AdamW, Schedule, clip_grad_norm};
 use flodl::prelude::*;
-use flodl::testing::{cuda_test, test_opts};
-use flodl::{ErrorKind, autocast_dtype};
+use flodl::testing::{assert_close, cuda_test, test_device, test_opts};
+use flodl::{ErrorKind, MemoryFormat, autocast_dtype};
+use serial_test::serial;
 
+use crate::trainee::Deterministic;
 use crate::{assert_fails, child};
 
 #[test]
@@ -116,5 +121,26 @@ fn a_seed_gives_the_same_bits_in_another_process() -> Result<()> {
     };
     let first = bits("1");
     assert!(first == bits("1") && first != bits("2"));
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn a_loss_over_images_is_the_same_with_determinism_or_channels_last() -> Result<()> {
+    let scores = Tensor::randn(&[3, 5, 4, 2], test_opts())?;
+    let labels = Tensor::randint(0, 5, &[3, 4, 2], test_device())?;
+    let losses = |scores: &Tensor| -> Result<[Tensor; 3]> {
+        let each = CrossEntropyLoss::default().reduction(Reduction::None).ignore_index(1);
+        Ok([
+            cross_entropy(scores, &labels)?,
+            each.forward(scores, &labels)?,
+            nll_loss(scores, &labels)?,
+        ])
+    };
+    let (plain, last) = (losses(&scores)?, losses(&scores.to_format(MemoryFormat::ChannelsLast)?)?);
+    let _until_the_end = Deterministic::new()?;
+    for (found, plain) in last.iter().chain(&losses(&scores)?).zip(plain.iter().cycle()) {
+        assert_close(found, plain);
+    }
     Ok(())
 }

@@ -238,14 +238,22 @@ fn a_graph_makes_way_when_a_check_needs_its_memory() -> Result<()> {
     if crate::child::ran_alone() {
         return Ok(());
     }
-    let (mut step, x) = (CompiledStep::new(), Tensor::ones(&[1], test_opts())?);
+    let x = Tensor::ones(&[1], test_opts())?;
     x.sum(..)?;
-    let elements = cuda::memory_stats(test_device())?.free / 4 * 6 / 10;
-    for _ in 0..20 {
-        let largest = step.run([&x], |[x]| (x.expand(&[elements])? + 1)?.select(0, -1)?.copy())?;
-        assert_eq!(largest.item::<f32>()?, 2.0);
+    // An eager call has three such tensors at once. The fused graph has two, and room for two more.
+    let elements = cuda::memory_stats(test_device())?.free / 4 * 22 / 100;
+    for fuse in [false, true] {
+        let mut step = CompiledStep::new().fuse(fuse);
+        for _ in 0..20 {
+            let last = step.run([&x], |[x]| {
+                let twos = (x.expand(&[elements])? + 1)?;
+                let fours = twos.square()?;
+                fours.flip(&[0])?.select(0, -1)?.copy()
+            })?;
+            assert_eq!(last.item::<f32>()?, 4.0);
+        }
+        assert_graphs(&step, 2);
     }
-    assert_graphs(&step, 2);
     Ok(())
 }
 

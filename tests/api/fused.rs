@@ -5,8 +5,9 @@ use flodl::autograd::checkpoint;
 use flodl::nn::{Dropout, LayerNorm, Linear, cross_entropy};
 use flodl::optim::AdamW;
 use flodl::prelude::*;
+use flodl::profile::{SpanTimer, span};
 use flodl::testing::{assert_close_within, cuda_test, test_device, test_opts};
-use flodl::{cuda, inference_mode};
+use flodl::{CudaStream, cuda, inference_mode};
 use serial_test::serial;
 
 use crate::trainee::{Net, assert_fused, assert_graphs, batch};
@@ -122,6 +123,40 @@ fn inference_follows_new_weights_in_flat_memory() -> Result<()> {
     }
     assert_fused(&step);
     assert_eq!(reserved[20], reserved[39]);
+    Ok(())
+}
+
+#[cuda_test]
+fn spans_keep_their_work() -> Result<()> {
+    let (x, mut step) = (Tensor::randn(&[2048, 2048], test_opts())?, CompiledStep::new());
+    let products = |x: &Tensor, count| (0..count).try_fold(x.clone(), |y, _| y.matmul(x)?.tanh());
+    let mut run = || {
+        step.run([&x], |[x]| {
+            let y = span("one", || products(x, 1))?;
+            span("four", || products(&y, 4))
+        })
+    };
+    (0..5).try_for_each(|_| run().map(drop))?;
+    let timer = SpanTimer::start(test_device())?;
+    (0..4).try_for_each(|_| run().map(drop))?;
+    let table = timer.finish()?;
+    let [one, four] = [0, 1].map(|at| table.rows[at].total.as_secs_f64());
+    assert!((2.0..8.0).contains(&(four / one)), "{table}");
+    assert_fused(&step);
+    Ok(())
+}
+
+#[cuda_test]
+fn a_step_that_hands_out_its_stream_is_not_fused() -> Result<()> {
+    let (x, mut step) = (Tensor::ones(&[2], test_opts())?, CompiledStep::new());
+    for _ in 0..6 {
+        step.run([&x], |[x]| {
+            CudaStream::current(test_device())?.as_raw();
+            x.exp()
+        })?;
+    }
+    assert_graphs(&step, 1);
+    assert!(step.explain().contains("because it puts work that is no"), "{}", step.explain());
     Ok(())
 }
 

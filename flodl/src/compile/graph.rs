@@ -11,7 +11,7 @@ use super::trace::Origin;
 use crate::autograd::mode::no_grad;
 use crate::cuda::{self, CudaStream, PlanHold};
 use crate::device::Device;
-use crate::error::{Result, Site};
+use crate::error::{Error, Result, Site};
 use crate::fusion;
 use crate::on_drop::OnDrop;
 use crate::profile::CapturedSpans;
@@ -31,6 +31,8 @@ pub(super) struct Graph {
     after: Snapshot,
     /// The size of the graph's private memory, in bytes.
     pub footprint: usize,
+    /// About what an eager call needs, which is that before fusion.
+    pub eager_footprint: usize,
     pub replays: u64,
     /// The stream of the latest replay.
     latest: CudaStream,
@@ -91,6 +93,9 @@ impl Graph {
         if let Some(how) = recording.trace.difference(&reference.trace) {
             return Err(site.error(crate::ErrorKind::StepChanged, how).into());
         }
+        let grown =
+            || Ok::<_, Error>(cuda::memory_stats(device)?.reserved.saturating_sub(reserved));
+        let eager_footprint = grown()?;
         let capture = Capture { handle, spans, streams: vec![stream], explanation: String::new() };
         let traced = recording.obstacle.clone().map_or(traced, Err);
         let capture =
@@ -104,7 +109,8 @@ impl Graph {
             gradients,
             results: Box::new(results),
             after: recording.state.snapshot(),
-            footprint: cuda::memory_stats(device)?.reserved.saturating_sub(reserved),
+            footprint: grown()?,
+            eager_footprint,
             replays: 0,
             latest: CudaStream::current(device)?,
             outside,

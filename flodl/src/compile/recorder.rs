@@ -131,7 +131,8 @@ impl Observer for Recorder {
                 let args = vec![Token::Text(errand.name().into())];
                 self.push(Call { name: "a collective", args, site })?;
             }
-            Event::Mark | Event::StateSaved(..) | Event::StateRestored(..) => {}
+            Event::Mark | Event::ForeignWork | Event::StateSaved(..) | Event::StateRestored(..) => {
+            }
             Event::Flag(flag) => self.found.state.watch_flag(flag),
             Event::RequiresGrad(tensor) => self.watch(tensor, site),
             Event::GradRead(tensor) => {

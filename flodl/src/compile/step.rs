@@ -194,17 +194,17 @@ impl CompiledStep {
         Some(self.variants.len() - 1)
     }
 
-    /// A call that is not a replay needs about as much memory again as a graph holds. If that is
+    /// A call that is not a replay needs an eager step's memory beside what the graphs hold. If that is
     /// not to be had, this drops the graphs, to be captured again later, and returns true.
     fn make_room(&mut self) -> Result<bool> {
         let graphs = || self.variants.iter().filter_map(|(_, variant)| variant.graph.as_ref());
-        let Some(largest) = graphs().max_by_key(|graph| graph.footprint) else {
+        let Some(largest) = graphs().max_by_key(|graph| graph.eager_footprint) else {
             return Ok(false);
         };
         let memory = cuda::memory_stats(largest.device())?;
         let held: usize = graphs().map(|graph| graph.footprint).sum();
         let cached = memory.reserved.saturating_sub(memory.allocated + held);
-        if memory.free + cached >= largest.footprint {
+        if memory.free + cached >= largest.eager_footprint {
             return Ok(false);
         }
         for (_, variant) in self.variants.iter_mut().filter(|(_, variant)| variant.graph.is_some())

@@ -75,8 +75,10 @@ impl CudaStream {
     }
 
     /// The `cudaStream_t`, for another library. It is null for the default stream, and is never
-    /// destroyed; but once this stream is dropped, a new one may have the same handle.
+    /// destroyed; but once this stream is dropped, a new one may have the same handle. A compiled step
+    /// that asks for it is not fused.
     pub fn as_raw(&self) -> *mut c_void {
+        observe::mention(Event::ForeignWork);
         self.id.as_raw()
     }
 

@@ -22,10 +22,11 @@ impl Target {
     /// A GPU, with the backend's present settings.
     pub fn of(device: Device) -> Result<Self> {
         let properties = cuda::properties(device)?;
+        let has_tf32 = Switch::CudnnTf32.is_on() && properties.compute_capability >= (8, 0);
         Ok(Self {
             multiprocessors: properties.multiprocessors,
             launch_bytes: 1 << 20,
-            convolves_in_tf32: Switch::CudnnTf32.is_on() && properties.compute_capability >= (8, 0),
+            tf32_channels: if has_tf32 { 64 } else { usize::MAX },
             is_exact: Switch::Deterministic.is_on(),
         })
     }

@@ -1,6 +1,6 @@
 //! Rewrites a step to move less memory, in fewer kernels, on several streams.
 //!
-//! The `tracer` writes the step down as a `program`, whose images get a better `layout`. `lower` turns most
+//! The `tracer` writes the step down as a `program`, whose tensors get a better `layout`. `lower` turns most
 //! operators into `loops`, the `passes` join and prune those, and each that is left becomes a `kernel`.
 //! Matrix products, convolutions, attention and all that has no rule stay calls of libtorch. The `schedule`
 //! puts both kinds on streams, and `run` queues them. Only `gpu` needs one.
@@ -37,8 +37,9 @@ pub(crate) struct Target {
     pub multiprocessors: usize,
     /// Moving this many bytes takes about as long as a launch, so it is worth one to move them well.
     pub launch_bytes: usize,
-    /// Tensor cores take the convolutions of `f32` too.
-    pub convolves_in_tf32: bool,
+    /// From this many channels on, tensor cores take convolutions of `f32` in any layout. With fewer, a new
+    /// layout may bring TF32's rounding where there was none.
+    pub tf32_channels: usize,
     /// Each result must have the bits that libtorch's own kernels give.
     pub is_exact: bool,
 }
@@ -62,7 +63,7 @@ impl Fused {
         passes::drop_dead(&mut program);
         passes::drop_repeated(&mut program);
         if !target.is_exact {
-            layout::put_channels_last(&mut program, target);
+            layout::improve(&mut program, target);
             passes::drop_repeated(&mut program);
         }
         let refusals = lower::lower(&mut program, target);

@@ -232,12 +232,6 @@ impl Operand {
         self.sizes().iter().product()
     }
 
-    pub fn is_contiguous(&self) -> bool {
-        let (layout, sizes) = (&self.form.layout, self.sizes());
-        let dense = Affine::dense(sizes, 0..sizes.len()).strides;
-        (0..sizes.len()).all(|axis| sizes[axis] == 1 || layout.strides[axis] == dense[axis])
-    }
-
     fn touch(&self, writes: bool) -> Touch {
         // An empty tensor still needs its buffer to be there.
         Touch { buffer: self.buffer, region: self.form.region().unwrap_or(Region::FIRST), writes }

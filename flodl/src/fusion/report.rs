@@ -9,17 +9,16 @@ impl fmt::Display for Fused {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (mut kernels, mut calls) = (Tally::default(), Tally::default());
         for node in &self.program.nodes {
-            let operators = node.operators.join(", ");
-            if node.as_call().is_none() {
-                kernels.count(format!("{operators} (from {})", node.site));
+            let Some(call) = node.as_call() else {
+                kernels.count(format!("{} (from {})", node.operators.join(", "), node.site));
                 continue;
-            }
+            };
             let reason = match self.refusals.get(&node.position) {
                 None | Some(Refusal::NoRule) => "",
                 Some(Refusal::Arguments) => ": no kernel is generated for these arguments",
                 Some(Refusal::Inexact) => ": fusing it would change its bits",
             };
-            calls.count(format!("{operators}{reason}"));
+            calls.count(format!("{}{reason}", call.stem()));
         }
         let (generated, lanes) = (self.launches.len(), self.lanes().count());
         writeln!(f, "operators traced: {}; streams: {lanes}", self.traced)?;

@@ -79,6 +79,9 @@ impl Observer for Tracer {
                 }
             }
             Event::Errand(_) => self.object(format!("it has a collective ({site})")),
+            Event::ForeignWork => {
+                self.object("it puts work that is no operator on its stream".to_owned())
+            }
             Event::HostWork(work) => self.object(format!("it {work} ({site})")),
             _ => {}
         }

@@ -112,16 +112,20 @@ fn joined(call: &Signature<'_>, on_new_axis: bool) -> Option<Vec<Loop>> {
 /// The amounts are for both ends of the last axis, and then of the one before. A negative one cuts.
 fn padded(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
     let (amounts, whole) = (call.integers(1)?, call.result(0)?);
-    let (mut from, mut to) = (call.tensor(0)?.clone(), whole.clone());
+    let (mut from, mut to, mut borders) = (call.tensor(0)?.clone(), whole.clone(), Vec::new());
     for (axis, ends) in (0..whole.sizes().len()).rev().zip(amounts.chunks_exact(2)) {
         let [cut, added] =
             [-1, 1].map(|sign| [ends[0], ends[1]].map(|end| (sign * end).max(0) as usize));
         let length =
             from.sizes()[axis].checked_sub(cut[0] + cut[1]).filter(|&length| length > 0)?;
+        for (start, width) in [(0, added[0]), (added[0] + length, added[1])] {
+            if width > 0 {
+                borders.push(fill(&to.sliced(axis, start, width, 1), call.number(2)?));
+            }
+        }
         (from, to) = (from.sliced(axis, cut[0], length, 1), to.sliced(axis, added[0], length, 1));
     }
-    let border = (to != *whole).then(|| fill(whole, call.number(2)?));
-    border.into_iter().chain([copy(&to, &from)]).collect()
+    [copy(&to, &from)].into_iter().chain(borders).collect()
 }
 
 /// Each axis of the result is taken as two: which copy, and where in that.

@@ -124,7 +124,7 @@ impl Operand {
     }
 
     /// The axis along which its elements lie closest, or its last if nothing tells.
-    pub(super) fn fastest_axis(&self) -> usize {
+    pub(in crate::fusion) fn fastest_axis(&self) -> usize {
         let layout = &self.form.layout;
         let long = (0..layout.sizes.len()).filter(|&axis| layout.sizes[axis] > 1);
         long.rev().min_by_key(|&axis| layout.strides[axis].wrapping_sub(1)).unwrap_or(0)

@@ -3,8 +3,8 @@
 mod draws;
 mod gpu_only;
 mod host;
-mod images;
 mod lanes;
+mod layouts;
 mod models;
 mod operators;
 mod random;
@@ -27,12 +27,8 @@ const SITE: Site = Site::here("test");
 
 /// So small a GPU that small tensors get the kernels of large ones.
 const SMALL: Target = Target { multiprocessors: 2, launch_bytes: 16, ..H100 };
-const H100: Target = Target {
-    multiprocessors: 132,
-    launch_bytes: 1 << 20,
-    convolves_in_tf32: true,
-    is_exact: false,
-};
+const H100: Target =
+    Target { multiprocessors: 132, launch_bytes: 1 << 20, tf32_channels: 64, is_exact: false };
 
 struct Dice(Xoshiro256PlusPlus);
 

@@ -50,7 +50,7 @@ fn tolerance(dtype: DType) -> f64 {
 }
 
 /// Runs the cases, of which libtorch may keep only the operators in `left`.
-fn check(cases: &[Case], left: &[&str]) -> Result<()> {
+pub fn check(cases: &[Case], left: &[&str]) -> Result<()> {
     run(cases)?;
     assert_faultless(cases, |case| match case.calls().iter().find(|call| !left.contains(call)) {
         Some(call) => Ok(Some(format!("{call} is left"))),

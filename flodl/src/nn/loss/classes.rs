@@ -1,6 +1,8 @@
 //! Losses over classes.
 
-use super::{blocks, losses};
+use super::{Reduction, blocks, losses};
+use crate::backend;
+use crate::dtype::DType;
 use crate::error::{Result, Site, ensure};
 use crate::raw::aten;
 use crate::tensor::{Tensor, Valid};
@@ -36,10 +38,12 @@ losses! {
         let Self { reduction, weight, ignore_index, label_smoothing: share } = loss;
         ensure!((0.0..=1.0).contains(&share), site, InvalidArgument, "the smoothing is {share}, not 0 to 1");
         check_labels(logits, target, ignore_index, site)?;
-        if let Some(rows) = blocks::rows(logits, target).filter(|_| weight.is_none() && share == 0.0) {
-            return blocks::cross_entropy(logits, target, rows, reduction, ignore_index, site);
-        }
-        aten!(site => "cross_entropy_loss", logits, target, weight, reduction, ignore_index, share)
+        by_rows(logits, target, reduction, |logits, target| {
+            match blocks::rows(logits, target).filter(|_| weight.is_none() && share == 0.0) {
+                Some(rows) => blocks::cross_entropy(logits, target, rows, reduction, ignore_index, site),
+                None => aten!(site => "cross_entropy_loss", logits, target, weight, reduction, ignore_index, share),
+            }
+        })
     }
 
     /// The mean of `-log_probabilities[label]`, with shapes as in [`cross_entropy`].
@@ -52,8 +56,30 @@ losses! {
     fn nll_loss(log_probabilities: &Tensor, labels: &Tensor) = |loss, site| {
         let Self { reduction, weight, ignore_index } = loss;
         check_labels(log_probabilities, labels, ignore_index, site)?;
-        aten!(site => "nll_loss_nd", log_probabilities, labels, weight, reduction, ignore_index)
+        by_rows(log_probabilities, labels, reduction, |scores, labels| {
+            aten!(site => "nll_loss_nd", scores, labels, weight, reduction, ignore_index)
+        })
     }
+}
+
+/// Gives `loss` scores `[batch, classes, ...]` as one row for each label, where that needs no copy or
+/// determinism asks for it: on a GPU, libtorch adds up any other shape in no fixed order.
+fn by_rows(
+    scores: &Tensor,
+    labels: &Tensor,
+    reduction: Reduction,
+    loss: impl Fn(&Tensor, &Tensor) -> Result<Tensor>,
+) -> Result<Tensor> {
+    let shape = scores.shape();
+    let [batch, classes, ref places @ ..] = shape[..] else { return loss(scores, labels) };
+    let fits = !places.is_empty() && labels.shape() == [&[batch], places].concat();
+    let is_worth_it = scores.strides()[1] == 1 || backend::is_deterministic();
+    if !(fits && is_worth_it && labels.dtype() == DType::I64 && scores.numel() > 0) {
+        return loss(scores, labels);
+    }
+    let rows = scores.movedim(1, -1)?.reshape(&[labels.numel(), classes])?;
+    let losses = loss(&rows, &labels.flatten(0, -1)?)?;
+    if reduction == Reduction::None { losses.reshape(&labels.shape()) } else { Ok(losses) }
 }
 
 fn check_labels(scores: &Tensor, labels: &Tensor, ignored: i64, site: Site) -> Result<()> {

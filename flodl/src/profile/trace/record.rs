@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::rc::Rc;
+use std::thread;
 use std::time::Duration;
 
 use super::{Activity, ActivityKind, Trace};
@@ -14,8 +15,8 @@ use crate::{Device, cuda, raw};
 
 /// The range around all that the trace is of.
 const WINDOW: &str = "flodl::trace";
-/// libtorch's name for the kernel of a stall.
-const STALL: &str = "spin_kernel";
+/// The GPU's clock drifts from the host's, and Kineto drops what then seems to lie outside its time.
+const MARGIN: Duration = Duration::from_millis(25);
 
 pub(super) fn record(
     device: Device,
@@ -30,11 +31,12 @@ pub(super) fn record(
     let mut seen = profiler::profile(gpu.is_some(), site, || {
         if let Some(gpu) = gpu {
             gpu.reset_peak_memory(site)?;
+            thread::sleep(MARGIN);
             log.0.borrow_mut().anchor = Some(anchor(gpu, site)?);
         }
         profiler::in_range(WINDOW, site, || body().and_then(|()| drain()))??;
         // A profiler that stopped early would miss this kernel, and show the rest as idle time.
-        gpu.map_or(Ok(()), |gpu| anchor(gpu, site).map(drop))
+        gpu.map_or(Ok(()), |gpu| anchor(gpu, site).map(|_| thread::sleep(MARGIN)))
     })?;
     let spans = timer.finish()?;
 
@@ -45,15 +47,16 @@ pub(super) fn record(
     let window = seen.remove(window.ok_or_else(|| missing("at all"))?);
     let mut activities = host_activities(&seen, &window, site);
     if let Device::Cuda(index) = device {
-        let is_last = |seen: &&Seen| {
-            seen.kind == Kind::Api && seen.lane == window.lane && seen.start >= window.end
-        };
-        let last_calls = Vec::from_iter(seen.iter().filter(is_last).map(|call| call.id));
+        let calls = seen.iter().filter(|seen| seen.kind == Kind::Api && seen.lane == window.lane);
+        let first_calls = calls.clone().filter(|call| call.end <= window.start);
+        let last_calls = calls.filter(|call| call.start >= window.end);
+        let first_calls = Vec::from_iter(first_calls.map(|call| call.id));
+        let last_calls = Vec::from_iter(last_calls.map(|call| call.id));
         seen.retain(|seen| {
             matches!(seen.kind, Kind::Kernel | Kind::Copy | Kind::Fill)
                 && seen.device == index as i32
         });
-        let stall = seen.iter().position(|seen| seen.name.contains(STALL));
+        let stall = seen.iter().position(|seen| first_calls.contains(&seen.id));
         let stall = stall.ok_or_else(|| {
             missing("on the GPU; CUPTI may be forbidden, or in another tool's use")
         })?;

@@ -1,9 +1,10 @@
-//! Images get their channels last, and no user of theirs can tell.
+//! Tensors get better layouts, and no user of theirs can tell.
 
-use super::operators::{Function, case};
-use super::{Case, H100, SMALL, assert_within, on_each_device, run};
+use super::operators::{Function, case, check};
+use super::{Case, H100, SITE, SMALL, assert_within, on_each_device, run};
 use crate::error::Result;
 use crate::fusion::Target;
+use crate::nn::{Reduction, blocks};
 use crate::{ConvOptions, DType, Device, Interpolation, Tensor};
 
 /// An image, a kernel, one for a convolution by channel, and a vector.
@@ -56,7 +57,7 @@ fn layouts(case: &Case) -> Vec<bool> {
 
 on_each_device! {
     fn convolutions_get_their_channels_last(device) {
-        let all = cases(device, SMALL)?;
+        let all = cases(device, Target { tf32_channels: 1, ..SMALL })?;
         run(&all)?;
         for (case, (.., copies)) in all.iter().zip(BETWEEN) {
             assert!(layouts(case).len() >= 12 && !layouts(case).contains(&false), "{}", case.name);
@@ -66,12 +67,59 @@ on_each_device! {
         // On a GPU, the convolutions round to TF32.
         assert_within(&all, if device.is_cuda() { 5e-3 } else { 1e-5 })
     }
+
+    fn a_transposition_does_not_reach_the_norms_after_it(device) {
+        let all = [case("", &[&[3, 16, 10], &[16, 16], &[16]], DType::F64, device, SMALL, |all| {
+            let mut x = all[0].transpose(1, 2)?.sin()?;
+            for _ in 0..2 {
+                x = (&x + x.layer_norm(&[16], Some(&all[2]), Some(&all[2]), 1e-5)?.matmul(&all[1])?)?;
+            }
+            x.mean(1)
+        })?];
+        check(&all, &["mm"])
+    }
+
+    fn a_large_product_gets_rows_of_whole_loads(device) {
+        let shapes: &[&[usize]] = &[&[400, 384], &[13, 384], &[13]];
+        let classify = |all: &[Tensor]| (all[0].linear(&all[1], Some(&all[2]))? * 0.05)?.log_softmax(1);
+        let all = [
+            case("padded", shapes, DType::BF16, device, SMALL, classify)?,
+            case("too small", shapes, DType::BF16, device, H100, classify)?,
+            case("all three", &[&[1601, 1603], &[1605, 1601]], DType::BF16, device, SMALL, |all| {
+                all[0].detach()?.transpose(0, 1)?.matmul(&all[1].detach()?.transpose(0, 1)?)
+            })?,
+        ];
+        let is_aligned = |case: &Case| {
+            let calls = case.fused.program.nodes.iter().filter_map(|node| node.as_call());
+            let mut strides = calls.flat_map(|call| call.tensors()).flat_map(|tensor| &tensor.form.layout.strides);
+            strides.all(|&stride| stride == 1 || stride % 8 == 0)
+        };
+        assert_eq!(all.each_ref().map(is_aligned), [true, false, true]);
+        check(&all, &["mm", "addmm"])
+    }
 }
 
 #[test]
-fn without_tensor_cores_or_with_exact_results_they_stay_as_they_are() -> Result<()> {
-    for target in [Target { convolves_in_tf32: false, ..H100 }, Target { is_exact: true, ..H100 }] {
+fn with_few_channels_of_f32_or_with_exact_results_they_stay_as_they_are() -> Result<()> {
+    for target in [H100, Target { tf32_channels: 1, is_exact: true, ..H100 }] {
         assert!(!cases(Device::Cpu, target)?.iter().flat_map(layouts).any(|is_last| is_last));
     }
     Ok(())
+}
+
+#[test]
+fn padded_logits_are_still_the_only_tensor_of_their_size() -> Result<()> {
+    let (samples, width, classes) = (768, 256, 1501);
+    let labels = Tensor::zeros(&[samples], DType::I64.into())?;
+    let shapes: &[&[usize]] = &[&[samples, width], &[classes, width]];
+    let all = [case("", shapes, DType::BF16, Device::Cpu, SMALL, move |all| {
+        let logits = (&all[0] * 0.05)?.linear(&all[1], None)?;
+        blocks::cross_entropy(&logits, &labels, 64, Reduction::Mean, -1, SITE)
+    })?];
+    let program = &all[0].fused.program;
+    let used = program.buffers.iter().zip(program.users()).filter(|(_, users)| !users.is_empty());
+    let large =
+        used.map(|(buffer, _)| buffer.bytes).filter(|&bytes| bytes >= 2 * samples * classes);
+    assert_eq!(Vec::from_iter(large), [2 * samples * 1504], "{}", all[0].fused);
+    check(&all, &["mm"])
 }

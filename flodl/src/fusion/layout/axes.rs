@@ -1,0 +1,159 @@
+//! Chooses the axis along which a tensor's elements are neighbours: a convolution's channels, and a norm's
+//! features.
+//!
+//! Tensor cores convolve in no other layout, so cuDNN would transpose each argument and result. And a
+//! transformer whose first step is a transposition would carry that through all its layers.
+//!
+//! The choice spreads from there through the operators that become loops. Results, and the tensors of the
+//! operators that stay libtorch's, keep their layouts; a copy comes between those and a convolution.
+
+use super::{call_of, replace};
+use crate::dtype::DType;
+use crate::fusion::program::{Node, Operand, Program, Work};
+use crate::fusion::{Target, lower, run};
+use crate::raw::Layout;
+
+const PURPOSE: &str = "channels_last";
+const CHANNELS: usize = 1;
+
+pub(super) fn reorder(program: &mut Program, target: &Target) {
+    let (users, nodes) = (program.users(), 0..program.nodes.len());
+    let changes: Vec<_> = nodes.clone().map(|at| is_to_change(at, program, target)).collect();
+    let (mut open, mut moved) = (Vec::from_iter(nodes.rev()), vec![false; program.buffers.len()]);
+    while let Some(at) = open.pop() {
+        let call = call_of(&program.nodes[at]);
+        let tensors: Vec<_> = call.tensors().cloned().collect();
+        let rank = |tensor: &Operand| tensor.sizes().len();
+        let wish = match call.stem() {
+            _ if changes[at] => Some((4, CHANNELS)),
+            "native_layer_norm" | "_fused_rms_norm" => {
+                tensors.first().map(|input| (rank(input), rank(input).saturating_sub(1)))
+            }
+            _ => (tensors.iter().find(|tensor| moved[tensor.buffer]))
+                .map(|leader| (rank(leader), leader.fastest_axis())),
+        };
+        let Some((wanted_rank, axis)) = wish else { continue };
+        for tensor in tensors.iter().filter(|tensor| rank(tensor) == wanted_rank) {
+            let users = &users[tensor.buffer];
+            if !moved[tensor.buffer]
+                && make_fastest(tensor, axis, users, &changes, program, target).is_some()
+            {
+                moved[tensor.buffer] = true;
+                open.extend(users);
+            }
+        }
+    }
+    replace(program, |at, node, program| changes[at].then(|| with_copies(node, program))?);
+}
+
+/// A tensor of the same shape at the start of the same buffer, dense, and with its channels last if it
+/// is an image.
+fn wanted(tensor: &Operand) -> Operand {
+    let &[_, channels, height, width] = tensor.sizes() else { return tensor.clone() };
+    let mut wanted = tensor.clone();
+    wanted.form.layout.strides = vec![height * width * channels, 1, width * channels, channels];
+    wanted.form.layout.offset = 0;
+    wanted
+}
+
+/// Whether the node is a convolution that is better off with its channels last, and takes them so.
+fn is_to_change(at: usize, program: &mut Program, target: &Target) -> bool {
+    let (call, site) = (call_of(&program.nodes[at]), program.nodes[at].site);
+    let suits = |tensor: &Operand| {
+        let is_narrow =
+            matches!(tensor.sizes(), [_, channels, _, _] if *channels < target.tf32_channels);
+        tensor.device == program.device
+            && tensor.numel() > 0
+            && match tensor.form.plain_dtype() {
+                Some(DType::F32) => !is_narrow,
+                dtype => matches!(dtype, Some(DType::BF16 | DType::F16)),
+            }
+    };
+    let is_awry = |tensor: &Operand| !tensor.form.reads_as(&wanted(tensor).form);
+    if !(matches!(call.op.name(), "convolution" | "convolution_backward")
+        && call.tensors().all(suits)
+        && call.tensors().any(|tensor| tensor.sizes().len() == 4)
+        && call.tensors().any(is_awry))
+    {
+        return false;
+    }
+    let mut trial = call.clone();
+    for tensor in trial.tensors_mut() {
+        *tensor = match tensor.form.plain_dtype() {
+            Some(dtype) => wanted(&program.scratch(dtype, tensor.sizes())),
+            None => return false,
+        };
+    }
+    // cuDNN cannot tune itself during a capture, so this is also its chance to.
+    run::rehearse(&trial, program, site).is_ok()
+}
+
+/// Changes the buffer of a tensor that fills it, if all its users can go along.
+fn make_fastest(
+    tensor: &Operand,
+    axis: usize,
+    users: &[usize],
+    changes: &[bool],
+    program: &mut Program,
+    target: &Target,
+) -> Option<()> {
+    let (Layout { sizes, strides, .. }, buffer) =
+        (&tensor.form.layout, &program.buffers[tensor.buffer]);
+    let (length, stride) = (*sizes.get(axis)?, strides[axis]);
+    // Whole blocks are transposed, so none may reach beyond the buffer.
+    let is_whole =
+        tensor.form.bytes() == buffer.bytes && tensor.numel().is_multiple_of(length * stride);
+    (buffer.is_temporary() && length > 1 && stride > 1 && is_whole && !strides.contains(&0))
+        .then_some(())?;
+    let mut calls = Vec::new();
+    for &user in users {
+        let mut call = call_of(&program.nodes[user]).clone();
+        for view in call.tensors_mut().filter(|view| view.buffer == tensor.buffer) {
+            (view.form.plain_dtype() == tensor.form.plain_dtype()).then_some(())?;
+            view.form.layout = transposed(&view.form.layout, length, stride)?;
+        }
+        // A mask follows its layout, and one that is drawn again must be the same.
+        let is_bound = call.op.is_random() && !program.windings.is_empty();
+        (changes[user] || (!is_bound && lower::has_loops(&call, program, target))).then_some(())?;
+        calls.push(call);
+    }
+    for (&user, call) in users.iter().zip(calls) {
+        program.nodes[user].work = Work::Call(call);
+    }
+    Some(())
+}
+
+/// The same elements, in a buffer that is a run of matrices each of which has been transposed. There is no
+/// such view if one of its axes runs from a row into the next, or from a matrix into the next.
+fn transposed(view: &Layout, rows: usize, columns: usize) -> Option<Layout> {
+    let (row, column) = (|at: usize| at / columns % rows, |at: usize| at % columns);
+    let reach = |part: &dyn Fn(usize) -> usize| {
+        let axes = view.sizes.iter().zip(&view.strides);
+        let far = axes.map(|(size, &stride)| size.saturating_sub(1) * part(stride));
+        part(view.offset) + far.sum::<usize>()
+    };
+    let moved = |at: usize| at - at % (rows * columns) + column(at) * rows + row(at);
+    (reach(&row) < rows && reach(&column) < columns).then(|| Layout {
+        sizes: view.sizes.clone(),
+        strides: view.strides.iter().map(|&stride| moved(stride)).collect(),
+        offset: moved(view.offset),
+    })
+}
+
+/// The convolution as it was rehearsed, between copies of the tensors that are still laid out otherwise.
+fn with_copies(node: &Node, program: &mut Program) -> Option<Vec<Node>> {
+    let mut call = call_of(node).clone();
+    let (made, mut before, mut after) = (call.makes.clone(), Vec::new(), Vec::new());
+    for tensor in call.tensors_mut() {
+        let traced = std::mem::replace(tensor, wanted(tensor));
+        if !traced.form.reads_as(&tensor.form) {
+            tensor.buffer = program.temporary(tensor.form.bytes());
+            match made.contains(&traced.buffer) {
+                true => after.push(node.copy(PURPOSE, tensor, &traced)?),
+                false => before.push(node.copy(PURPOSE, &traced, tensor)?),
+            }
+        }
+    }
+    call.makes = call.results.iter().flatten().map(|result| result.buffer).collect();
+    Some([before, vec![node.with(Work::Call(call))], after].concat())
+}

@@ -1,0 +1,56 @@
+//! Gives products, convolutions and norms their tensors as their fast kernels need them.
+//!
+//! Loops read any layout, so most of the copies that this adds join their neighbours and cost nothing.
+
+mod axes;
+mod padding;
+
+use super::Target;
+use super::program::{Arg, Call, Node, Operand, Program, Work};
+use crate::raw::{Use, find_op};
+
+/// It must run before any call has become a loop.
+pub(super) fn improve(program: &mut Program, target: &Target) {
+    axes::reorder(program, target);
+    padding::align_products(program, target);
+}
+
+fn call_of(node: &Node) -> &Call {
+    node.as_call().expect("there are no loops yet")
+}
+
+/// Replaces each node for which `others` has some.
+fn replace(
+    program: &mut Program,
+    mut others: impl FnMut(usize, &Node, &mut Program) -> Option<Vec<Node>>,
+) {
+    for (at, node) in std::mem::take(&mut program.nodes).into_iter().enumerate() {
+        let nodes = others(at, &node, program);
+        program.nodes.extend(nodes.unwrap_or_else(|| vec![node]));
+    }
+}
+
+impl Node {
+    /// A call that serves this node by making `to` of `from`. Reports show it as `purpose`.
+    fn helper(
+        &self,
+        purpose: &'static str,
+        op: &str,
+        from: &Operand,
+        settings: Vec<Arg>,
+        to: &Operand,
+    ) -> Option<Self> {
+        let call = Call {
+            op: find_op(op, self.site).ok()?,
+            args: [vec![Arg::Tensor(from.clone(), Use::Read)], settings].concat(),
+            results: vec![Some(to.clone())],
+            makes: vec![to.buffer],
+            grad_enabled: false,
+        };
+        Some(Self { work: Work::Call(call), operators: vec![purpose], ..*self })
+    }
+
+    fn copy(&self, purpose: &'static str, from: &Operand, to: &Operand) -> Option<Self> {
+        self.helper(purpose, "aten::clone", from, vec![Arg::None], to)
+    }
+}
