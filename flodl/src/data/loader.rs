@@ -100,8 +100,10 @@ impl<D: Dataset, B: Batch> Loader<D, B> {
             progress,
             delivered: VecDeque::new(),
         };
-        (0..self.workers.saturating_add(self.prefetch).min(epoch.unordered.len()))
-            .for_each(|_| epoch.order_next());
+        if epoch.crew.is_ok() {
+            let ahead = self.workers.saturating_add(self.prefetch).min(epoch.unordered.len());
+            (0..ahead).for_each(|_| epoch.order_next());
+        }
         epoch
     }
 

@@ -70,15 +70,21 @@ fn call_badly(case: &Case, good: &Inputs) -> Result<()> {
     Ok(())
 }
 
-fn run_from(first: usize) -> Result<()> {
-    let good = Fixture::load().inputs(Device::Cpu)?;
+pub fn limit_memory() {
     let limit = libc::rlimit { rlim_cur: 2 << 30, rlim_max: 2 << 30 };
     // SAFETY: it reads one struct. Huge sizes then fail to allocate, whatever the machine has.
     unsafe { libc::setrlimit(libc::RLIMIT_DATA, &limit) };
-    let calls =
-        env::var("FLODL_TEST_BAD_CALLS").map_or(CALLS_PER_CASE, |calls| calls.parse().unwrap());
+}
+
+pub fn calls() -> u64 {
+    env::var("FLODL_TEST_BAD_CALLS").map_or(CALLS_PER_CASE, |calls| calls.parse().unwrap())
+}
+
+fn run_from(first: usize) -> Result<()> {
+    let good = Fixture::load().inputs(Device::Cpu)?;
+    limit_memory();
     for (index, case) in cases().iter().enumerate().skip(first) {
-        for seed in 0..calls {
+        for seed in 0..calls() {
             // SAFETY: it only sets a timer, which ends a child that hangs.
             unsafe { libc::alarm(60) };
             vary::seed(seed + ((index as u64) << 32));

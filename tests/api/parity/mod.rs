@@ -4,6 +4,7 @@
 //! PyTorch, or the Python after its `=>`, and writes `pytorch.json.gz`; so these tests need no Python.
 
 mod bad_calls;
+mod bad_series;
 mod fixture;
 mod objects;
 mod ops;
