@@ -176,8 +176,9 @@ size_t flodl_storage_holders(flodl_storage* storage);
 flodl_error* flodl_storage_view(flodl_storage* storage, const flodl_form* form, flodl_tensor** out);
 // Exchanges their memory, under all tensors that use them.
 flodl_error* flodl_storage_swap(flodl_storage* first, flodl_storage* second);
-// Leaves it its size but no memory, until a swap gives it some.
+// Leaves it its size but no memory, until a swap or a refill gives it some.
 flodl_error* flodl_storage_free(flodl_storage* storage);
+flodl_error* flodl_storage_refill(flodl_storage* storage);
 
 // ---- map.cpp
 

@@ -1,6 +1,7 @@
 // The memory that tensors share, held weakly.
 
 #include <ATen/EmptyTensor.h>
+#include <c10/core/DeviceGuard.h>
 
 #include "barrier.hpp"
 #include "handle.hpp"
@@ -63,5 +64,14 @@ flodl_error* flodl_storage_free(flodl_storage* storage) {
   return flodl::guarded([&] {
     const c10::Storage strong = flodl::upgrade(storage);
     strong.set_data_ptr_noswap(c10::DataPtr(nullptr, strong.device()));
+  });
+}
+
+flodl_error* flodl_storage_refill(flodl_storage* storage) {
+  return flodl::guarded([&] {
+    const c10::Storage strong = flodl::upgrade(storage);
+    if (strong.data() || !strong.allocator()) return;
+    const c10::DeviceGuard on_device(strong.device());
+    strong.set_data_ptr_noswap(strong.allocator()->allocate(strong.nbytes()));
   });
 }

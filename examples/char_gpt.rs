@@ -56,7 +56,7 @@ struct Args {
     #[arg(long, value_name = "TEXT")]
     prompt: Option<String>,
     #[command(flatten)]
-    saving: saving::Args,
+    saving: saving::Flags,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -44,7 +44,7 @@ struct Args {
     #[arg(long, default_value_t = 1)]
     seed: u64,
     #[command(flatten)]
-    saving: saving::Args,
+    saving: saving::Flags,
 }
 
 #[derive(Module)]

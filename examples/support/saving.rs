@@ -6,7 +6,7 @@ use flodl::Result;
 use flodl::checkpoint::{Resumable, Saver};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct Flags {
     /// A file to save the run to, and to resume it from if it exists
     #[arg(long, value_name = "PATH")]
     checkpoint: Option<PathBuf>,
@@ -23,7 +23,7 @@ pub struct Saving {
 
 impl Saving {
     /// Restores `run`, or else saves it, so that a path that cannot be written shows at once.
-    pub fn start(args: &Args, run: &mut impl Resumable) -> Result<Self> {
+    pub fn start(args: &Flags, run: &mut impl Resumable) -> Result<Self> {
         let mut saver = args.checkpoint.as_ref().map(Saver::new);
         if let Some(saver) = &mut saver
             && !saver.resume(run)?

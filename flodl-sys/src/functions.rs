@@ -77,6 +77,7 @@ function_table! {
         ) -> Status;
         fn storage_swap(first: *mut flodl_storage, second: *mut flodl_storage) -> Status;
         fn storage_free(storage: *mut flodl_storage) -> Status;
+        fn storage_refill(storage: *mut flodl_storage) -> Status;
 
         fn tensor_map(file: i32, offset: u64, size: usize, out: *mut *mut flodl_tensor) -> Status;
 

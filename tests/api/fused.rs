@@ -147,16 +147,20 @@ fn spans_keep_their_work() -> Result<()> {
 }
 
 #[cuda_test]
-fn a_step_that_hands_out_its_stream_is_not_fused() -> Result<()> {
-    let (x, mut step) = (Tensor::ones(&[2], test_opts())?, CompiledStep::new());
-    for _ in 0..6 {
-        step.run([&x], |[x]| {
-            CudaStream::current(test_device())?.as_raw();
-            x.exp()
-        })?;
+fn a_step_that_hands_out_its_stream_or_an_address_is_not_fused() -> Result<()> {
+    let x = Tensor::ones(&[2], test_opts())?;
+    for hands_out_stream in [false, true] {
+        let mut step = CompiledStep::new();
+        for _ in 0..6 {
+            step.run([&x], |[x]| {
+                let stream = CudaStream::current(test_device())?;
+                let _pointer = if hands_out_stream { stream.as_raw() } else { x.data_ptr() };
+                x.exp()
+            })?;
+        }
+        assert_graphs(&step, 1);
+        assert!(step.explain().contains("because it may queue work"), "{}", step.explain());
     }
-    assert_graphs(&step, 1);
-    assert!(step.explain().contains("because it puts work that is no"), "{}", step.explain());
     Ok(())
 }
 

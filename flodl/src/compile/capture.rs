@@ -62,8 +62,9 @@ impl Capture {
         let Self { handle, mut spans, .. } = self;
         drop(handle);
         cuda::empty_cache()?;
-        let (handle, hand_over) = Self::graph_of(&main, generators, site, || loaded.queue(site))?;
-        hand_over()?;
+        let handle = Self::graph_of(&main, generators, site, || loaded.queue(site))
+            .and_then(|(handle, hand_over)| hand_over().map(|()| handle))
+            .inspect_err(|_| loaded.abandon(site))?;
         cuda::empty_cache()?;
         let (streams, marks) = loaded.finish();
         spans.renumber(&marks);

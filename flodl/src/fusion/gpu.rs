@@ -63,9 +63,14 @@ impl<'a> Loaded<'a> {
     /// Queues the step. The tensors that the traced step left behind have no memory until the function
     /// that it returns gives them that which this one writes to.
     pub fn queue(&self, site: Site) -> Result<impl FnOnce() -> Result<()> + use<'a>> {
-        self.fused.free_results(site)?;
+        self.fused.results().try_for_each(|storage| storage.free(site))?;
         let memory = self.fused.run(self, site)?;
         Ok(move || memory.hand_over(site))
+    }
+
+    /// After a failure, gives memory to those tensors that are left with none.
+    pub fn abandon(&self, site: Site) {
+        self.fused.results().for_each(|storage| drop(storage.refill(site)));
     }
 
     /// Its streams, and for each of the traced marks the number that it now has.

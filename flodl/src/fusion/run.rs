@@ -57,15 +57,13 @@ impl Fused {
         Ok(memory)
     }
 
-    /// Frees the memory of the tensors that [`Memory::hand_over`] is to give new memory. They must be
-    /// dropped unread if it does not come to that.
-    pub(super) fn free_results(&self, site: Site) -> Result<()> {
-        for (buffer, users) in self.program.buffers.iter().zip(self.program.users()) {
-            if let (Role::Kept(kept), false) = (&buffer.role, users.is_empty()) {
-                kept.free(site)?;
-            }
-        }
-        Ok(())
+    /// The storages to which [`Memory::hand_over`] gives new memory.
+    pub(super) fn results(&self) -> impl Iterator<Item = &WeakStorage> {
+        let buffers = self.program.buffers.iter().zip(self.program.users());
+        buffers.filter_map(|(buffer, users)| match &buffer.role {
+            Role::Kept(storage) if !users.is_empty() => Some(storage),
+            _ => None,
+        })
     }
 
     fn queue(&self, machine: &impl Machine, memory: &mut Memory<'_>) -> Result<()> {

@@ -79,9 +79,7 @@ impl Observer for Tracer {
                 }
             }
             Event::Errand(_) => self.object(format!("it has a collective ({site})")),
-            Event::ForeignWork => {
-                self.object("it puts work that is no operator on its stream".to_owned())
-            }
+            Event::ForeignWork => self.object("it may queue work that is no operator".to_owned()),
             Event::HostWork(work) => self.object(format!("it {work} ({site})")),
             _ => {}
         }

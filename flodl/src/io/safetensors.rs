@@ -116,7 +116,7 @@ pub(super) fn originals(tensors: &[(String, Tensor)]) -> Vec<usize> {
             return place;
         }
         *seen
-            .entry((tensor.data_ptr(), tensor.options(), tensor.shape(), tensor.strides()))
+            .entry((tensor.address(), tensor.options(), tensor.shape(), tensor.strides()))
             .or_insert(place)
     };
     tensors.iter().enumerate().map(original).collect()

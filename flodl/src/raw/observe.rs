@@ -32,7 +32,7 @@ pub enum Event<'a> {
     Flag(&'a Rc<Cell<bool>>),
     /// Something that only the host can do, in words that follow "it".
     HostWork(&'static str),
-    /// A stream may get work that is no operator. A graph can hold that, but no observer sees it.
+    /// Other code has a stream or a tensor, and may queue work that is no operator. A graph can hold that, but no observer sees it.
     ForeignWork,
     /// Work on the GPU that a graph can hold, if the host does this for each replay.
     Errand(&'a Rc<dyn Errand>),

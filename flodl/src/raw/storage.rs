@@ -122,10 +122,16 @@ impl WeakStorage {
         unsafe { check((loaded().storage_swap)(self.0.as_ptr(), other.0.as_ptr()), site) }
     }
 
-    /// Frees its memory. None of its tensors may be read until a swap has given it other memory.
+    /// Frees its memory. None of its tensors may be read until a swap or a refill has given it other memory.
     pub fn free(&self, site: Site) -> Result<()> {
         // SAFETY: as for `swap`.
         unsafe { check((loaded().storage_free)(self.0.as_ptr()), site) }
+    }
+
+    /// Gives it memory, with any values, if it has none.
+    pub fn refill(&self, site: Site) -> Result<()> {
+        // SAFETY: as for `swap`.
+        unsafe { check((loaded().storage_refill)(self.0.as_ptr()), site) }
     }
 }
 
@@ -133,5 +139,25 @@ impl Drop for WeakStorage {
     fn drop(&mut self) {
         // SAFETY: this owns a weak count.
         unsafe { (loaded().storage_release_weak)(self.0.as_ptr()) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Tensor;
+
+    #[test]
+    fn a_refill_gives_memory_only_to_a_storage_with_none() -> Result<()> {
+        let (x, site) = (Tensor::ones(&[4], Default::default())?, Site::here("test"));
+        let storage = WeakStorage::of(&x.0).unwrap();
+        storage.refill(site)?;
+        assert_eq!(x.to_vec::<f32>()?, [1.0; 4]);
+        storage.free(site)?;
+        assert!(x.address().is_null());
+        storage.refill(site)?;
+        x.fill_(2)?;
+        assert_eq!(x.to_vec::<f32>()?, [2.0; 4]);
+        Ok(())
     }
 }

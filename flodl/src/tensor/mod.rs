@@ -57,6 +57,7 @@ pub use shape::INFER;
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{ErrorKind, Result, Site};
+use crate::raw::observe::{self, Event};
 use crate::raw::{FromResults, Handle, ToValue, Value};
 
 /// An array of any rank on the CPU or a GPU, which can record how to differentiate its results.
@@ -143,8 +144,13 @@ impl Tensor {
     /// The address of the first element, on the tensor's device, for another library.
     ///
     /// It is valid while the tensor lives and is not moved. flodl sees nothing of what is done
-    /// through it: queue such work on the current stream.
+    /// through it: queue such work on the current stream. A compiled step that asks for it is not fused.
     pub fn data_ptr(&self) -> *mut std::ffi::c_void {
+        observe::mention(Event::ForeignWork);
+        self.address()
+    }
+
+    pub(crate) fn address(&self) -> *mut std::ffi::c_void {
         let offset = self.0.layout().offset * self.dtype().size();
         std::ptr::with_exposed_provenance_mut(self.0.facts().address + offset)
     }

@@ -142,7 +142,7 @@ impl Parameter {
         );
         ensure!(tensor.is_contiguous(), site, Shape, "{} is not contiguous", got());
         ensure!(
-            tensor.numel() == 0 || tensor.data_ptr().addr().is_multiple_of(self.alignment),
+            tensor.numel() == 0 || tensor.address().addr().is_multiple_of(self.alignment),
             site,
             InvalidArgument,
             "{} does not start at a multiple of {} bytes",

@@ -15,7 +15,8 @@ const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
 const MOST_ROWS_UNSHARED: usize = 1024;
 /// The registers that a thread may fill with a row's elements and its columns' totals.
 const REGISTERS: usize = 96;
-/// A row that needs more threads than this, to stay in registers, is read again for each sweep.
+const REGISTERS_IN_FULL_BLOCK: usize = 32;
+/// A row that needs more threads than this gets a full block, and may be read again for each sweep.
 const MOST_LANES_HOLDING: usize = 512;
 /// A GPU moves memory in pieces of this many bytes.
 const SECTOR: usize = 32;
@@ -121,9 +122,9 @@ impl Plan {
         let is_held = |axes: Mask| {
             axes & self.table.columns != 0 && (rows == 1 || axes & self.table.rows != 0)
         };
-        let held = body.loads().filter(|load| is_held(load.at.axes())).count();
+        let held = Vec::from_iter(body.loads().filter(|load| is_held(load.at.axes())));
         let totals = body.reductions().filter(|reduction| reduction.way == Way::Down).count();
-        let room = (REGISTERS / (held + 2 * totals + 1)).min(32);
+        let room = (REGISTERS / (held.len() + 2 * totals + 1)).min(32);
         // Sums down the rows need the row held, and narrow runs leave less of that room unused.
         if totals > 0 {
             self.width = self.width.min(4);
@@ -144,6 +145,10 @@ impl Plan {
             }
         });
         self.chunks = runs.div_ceil(self.lanes);
+        // The longest rows may still fit as they were loaded, with two 16-bit elements to a register.
+        let registers: usize =
+            held.iter().map(|load| (self.width * load.dtype.size()).div_ceil(4)).sum();
+        self.holds_row |= totals == 0 && self.chunks * registers <= REGISTERS_IN_FULL_BLOCK;
         (self.holds_row || totals == 0).then_some(())
     }
 

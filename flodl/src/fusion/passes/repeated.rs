@@ -14,7 +14,7 @@ const LONGEST_WAIT: usize = 32;
 enum Token {
     /// With the number of writes that its buffer has had.
     Tensor(Operand, usize),
-    Constant(Form),
+    Form(Form),
     Other(String),
 }
 
@@ -68,7 +68,7 @@ impl Call {
                     Arg::Tensor(operand, _) => {
                         Token::Tensor(operand.clone(), writes[operand.buffer])
                     }
-                    Arg::Constant(tensor, _) => Token::Constant(Form::of(tensor)),
+                    Arg::Constant(tensor, _) => Token::Form(Form::of(tensor)),
                     Arg::List(items) => Token::Other(format!("list of {}", items.len())),
                     Arg::Number(number) => Token::Other(format!("{number:?}")),
                     Arg::Device(device) => Token::Other(device.to_string()),
@@ -87,6 +87,8 @@ impl Call {
         }
         let mut tokens = vec![Token::Other(format!("{} {}", self.op.name(), self.grad_enabled))];
         collect(&self.args, writes, &mut tokens);
+        // Once layouts have been changed, the arguments do not tell those of the results.
+        tokens.extend(self.results.iter().flatten().map(|result| Token::Form(result.form.clone())));
         tokens
     }
 }

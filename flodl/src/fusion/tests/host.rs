@@ -82,7 +82,7 @@ impl Machine for Host {
 
     fn launch(&self, launch: &Launch, pointers: Vec<Handle>, site: Site) -> Result<()> {
         let range = |element: &Handle| {
-            let (pointer, facts) = (Tensor(element.clone()).data_ptr(), element.facts());
+            let (pointer, facts) = (Tensor(element.clone()).address(), element.facts());
             Range { pointer: pointer.cast(), start: facts.address, size: facts.storage_bytes }
         };
         let ranges: Vec<_> = pointers.iter().map(range).collect();

@@ -5,7 +5,7 @@ use super::{Case, H100, SITE, SMALL, assert_within, on_each_device, run};
 use crate::error::Result;
 use crate::fusion::Target;
 use crate::nn::{Reduction, blocks};
-use crate::{ConvOptions, DType, Device, Interpolation, Tensor};
+use crate::{ConvOptions, DType, Device, Interpolation, Tensor, no_grad};
 
 /// An image, a kernel, one for a convolution by channel, and a vector.
 const SHAPES: &[&[usize]] = &[&[3, 8, 6, 4], &[8, 8, 3, 3], &[8, 1, 3, 3], &[8]];
@@ -122,4 +122,16 @@ fn padded_logits_are_still_the_only_tensor_of_their_size() -> Result<()> {
         used.map(|(buffer, _)| buffer.bytes).filter(|&bytes| bytes >= 2 * samples * classes);
     assert_eq!(Vec::from_iter(large), [2 * samples * 1504], "{}", all[0].fused);
     check(&all, &["mm"])
+}
+
+#[test]
+fn a_copy_for_a_convolution_does_not_stand_in_for_the_users() -> Result<()> {
+    let target = Target { tf32_channels: 1, ..SMALL };
+    let all = [case("", SHAPES, DType::F32, Device::Cpu, target, |all| {
+        no_grad(|| {
+            let (copy, hidden) = (all[0].copy()?, convolve(&all[0], all)?);
+            copy.flip(&[3])? + hidden + all[0].copy()?.flip(&[2])?
+        })
+    })?];
+    check(&all, &["convolution", "flip"])
 }

@@ -211,8 +211,8 @@ on_each_device! {
 
     fn reductions_of_every_shape(device) {
         let mut all = cases(REDUCING, &[&[9, 96], &[96]], &[DType::BF16], device, H100)?;
-        // Within a warp, one warp, several, too long to hold, and too many to go down alone.
-        for [rows, length] in [[37, 5], [19, 264], [11, 1100], [3, 20_000], [1100, 6]] {
+        // Within a warp, one warp, several, a full block, too long to hold, and too many to go down alone.
+        for [rows, length] in [[37, 5], [19, 264], [11, 1100], [3, 20_000], [2, 36_000], [1100, 6]] {
             all.extend(cases(REDUCING, &[&[rows, length], &[length]], &[DType::F32], device, SMALL)?);
         }
         check(&all, &[])
