@@ -1,6 +1,6 @@
 //! How far a mode's loss and gradients are from those of a more precise eager step.
 
-use flodl::backend::set_cudnn_tf32;
+use flodl::backend::{set_cudnn_benchmark, set_cudnn_tf32};
 use flodl::prelude::*;
 use serde_json::{Value, json};
 
@@ -17,9 +17,10 @@ pub fn measure(training: &mut Training, line: &mut Value) -> Result<()> {
     training.compiled = None;
     let eager = outcome(training)?;
     training.raise_precision()?;
-    set_cudnn_tf32(false)?;
+    let set_shortcuts = |on| set_cudnn_tf32(on).and_then(|()| set_cudnn_benchmark(on));
+    set_shortcuts(false)?;
     let exact = outcome(training)?;
-    set_cudnn_tf32(true)?;
+    set_shortcuts(true)?;
 
     let errors = |tensors: &[Tensor]| -> Result<Vec<f64>> {
         tensors.iter().zip(&exact).map(|(tensor, exact)| squares(&(tensor - exact)?)).collect()

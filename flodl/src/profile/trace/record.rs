@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 use std::rc::Rc;
-use std::thread;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use super::{Activity, ActivityKind, Trace};
@@ -15,8 +15,6 @@ use crate::{Device, cuda, raw};
 
 /// The range around all that the trace is of.
 const WINDOW: &str = "flodl::trace";
-/// The GPU's clock drifts from the host's, and Kineto drops what then seems to lie outside its time.
-const MARGIN: Duration = Duration::from_millis(25);
 
 pub(super) fn record(
     device: Device,
@@ -31,12 +29,12 @@ pub(super) fn record(
     let mut seen = profiler::profile(gpu.is_some(), site, || {
         if let Some(gpu) = gpu {
             gpu.reset_peak_memory(site)?;
-            thread::sleep(MARGIN);
+            lead_in(gpu, site)?;
             log.0.borrow_mut().anchor = Some(anchor(gpu, site)?);
         }
         profiler::in_range(WINDOW, site, || body().and_then(|()| drain()))??;
         // A profiler that stopped early would miss this kernel, and show the rest as idle time.
-        gpu.map_or(Ok(()), |gpu| anchor(gpu, site).map(|_| thread::sleep(MARGIN)))
+        gpu.map_or(Ok(()), |gpu| anchor(gpu, site).map(drop))
     })?;
     let spans = timer.finish()?;
 
@@ -56,11 +54,10 @@ pub(super) fn record(
             matches!(seen.kind, Kind::Kernel | Kind::Copy | Kind::Fill)
                 && seen.device == index as i32
         });
-        let stall = seen.iter().position(|seen| first_calls.contains(&seen.id));
-        let stall = stall.ok_or_else(|| {
+        let anchor = seen.extract_if(.., |seen| first_calls.contains(&seen.id)).last();
+        let anchor = anchor.map(|stall| stall.end).ok_or_else(|| {
             missing("on the GPU; CUPTI may be forbidden, or in another tool's use")
         })?;
-        let anchor = seen.remove(stall).end;
         if seen.extract_if(.., |seen| last_calls.contains(&seen.id)).count() == 0 {
             return Err(missing("of the end; trace fewer steps"));
         }
@@ -88,6 +85,14 @@ pub(super) fn record(
         device_name: if gpu.is_some() { cuda::properties(device)?.name } else { "CPU".to_owned() },
         activities,
     })
+}
+
+/// Kernels that may be lost. CUPTI can spoil the times of a trace's first ones, one more for each earlier
+/// trace of the process, and Kineto then drops them: <https://github.com/pytorch/pytorch/issues/192021>.
+fn lead_in(gpu: Gpu, site: Site) -> Result<()> {
+    static COUNT: AtomicUsize = AtomicUsize::new(64);
+    let stream = StreamId::current(gpu, site)?;
+    (0..COUNT.fetch_add(2, Ordering::Relaxed)).try_for_each(|_| stream.stall(Duration::ZERO, site))
 }
 
 /// An event right behind a kernel. The profiler has the time of the one, and events can be timed
