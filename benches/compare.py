@@ -81,9 +81,7 @@ def main() -> None:
     flodl = [str(args.binary.resolve() if args.binary else build(args.device))]
     pytorch = [sys.executable, str(HERE / "pytorch_steps.py")]
 
-    print(
-        "| workload | flodl | ms per step | PyTorch | ms per step | speed-up | peak MiB | ready, s |"
-    )
+    print("| workload | flodl | ms per step | PyTorch | ms per step | speed-up | MiB | ready, s |")
     print("|---|---|---|---|---|---|---|---|")
     for workload in args.workloads or WORKLOADS[args.device]:
         for mode, rival in rivals:

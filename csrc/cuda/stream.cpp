@@ -46,7 +46,8 @@ flodl_error* flodl_cuda_stream_wait(int32_t device, flodl_stream* stream, flodl_
 flodl_error* flodl_cuda_stream_stall(int32_t device, flodl_stream* stream, double seconds) {
   return flodl::guarded([&] {
     int kilohertz = 0;
-    flodl::check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, device));
+    // This query is slow.
+    if (seconds > 0) flodl::check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, device));
     const c10::cuda::CUDAStreamGuard current(flodl::torch_stream(device, stream));
     at::cuda::sleep(static_cast<int64_t>(seconds * 1e3 * kilohertz));
   });
