@@ -134,6 +134,11 @@ fn reductions_take_one_axis_several_or_all() {
     check(x.amin_keepdim(0), &[1, 3], &[1.0, 2.0, 3.0]);
     check_indices(x.argmax(1), &[2], &[2, 2]);
     check_indices(x.argmin_keepdim(0), &[1, 3], &[0; 3]);
+    check(x.prod_keepdim(-1), &[2, 1], &[6.0, 120.0]);
+    check(x.prod(..), &[], &[720.0]);
+    for bad in [[0, -2], [0, 2]] {
+        assert_eq!(x.prod_keepdim(bad).unwrap_err().kind(), x.sum(bad).unwrap_err().kind());
+    }
 }
 
 #[test]

@@ -29,13 +29,14 @@ const PHRASES: &[(ErrorKind, &[&str])] = &[
         "can't be cast", "converted to type", "floating point", "bool tensor", "for complex",
     ]),
     (ErrorKind::Index, &["out of range", "out of bounds", "out of data bounds", "class values"]),
+    (ErrorKind::InvalidArgument, &["repeated dim"]),
     (ErrorKind::Shape, &[
         "shape", "size", "dimension", "channels", "elements", " dim ", "matrix", "d tensor",
         "d input", "batch mode", "at least 1d", "input to conv",
     ]),
 ];
 
-/// A phrase of a message that gives advice for Python, and what to say in that message's place.
+/// A phrase of a message that speaks in Python's terms, and what to say in that message's place.
 #[rustfmt::skip]
 const REWORDINGS: &[(&str, &str)] = &[
     ("Inference tensors cannot be saved for backward",
@@ -51,6 +52,7 @@ const REWORDINGS: &[(&str, &str)] = &[
          nothing that is trained"),
     ("operator, with a bool tensor is not supported",
         "a bool tensor cannot be subtracted or negated; `logical_not` inverts a mask"),
+    ("movedim: repeated dim", "an axis is named twice"),
     ("derivative for aten::_scaled_dot_product",
         "fused attention has no second derivative; see `backend::set_fused_attention`"),
 ];

@@ -2,6 +2,8 @@
 
 use std::ops::RangeFull;
 
+use super::Tensor;
+
 /// The axes of a reduction: one (`-1`), several (`[0, 2]`) or all (`..`).
 ///
 /// As in PyTorch, an empty list also means all. It is sealed.
@@ -33,6 +35,16 @@ axes! {
     for &Vec<isize> = |axes| axes;
     <const N> for [isize; N] = |axes| axes;
     <const N> for &[isize; N] = |axes| *axes;
+}
+
+impl Tensor {
+    /// The axes one by one, for the operators to which an empty list is not all.
+    pub(super) fn named(&self, axes: &impl Axes) -> Vec<isize> {
+        match axes.as_axes() {
+            [] => (0..self.ndim() as isize).collect(),
+            axes => axes.to_vec(),
+        }
+    }
 }
 
 /// A size for each of `D` spatial axes: `3` for all of them, or `[3, 5]`.

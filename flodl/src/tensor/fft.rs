@@ -108,14 +108,6 @@ impl Tensor {
         let site = checked(n, Site::here("rfftfreq"))?;
         aten!(site => "fft_rfftfreq", n, spacing, options.dtype, Unset, options.device)
     }
-
-    /// To libtorch's transforms, no axes are none, and not all.
-    fn named(&self, axes: &impl Axes) -> Vec<isize> {
-        match axes.as_axes() {
-            [] => (0..self.ndim() as isize).collect(),
-            axes => axes.to_vec(),
-        }
-    }
 }
 
 fn checked(n: usize, site: Site) -> Result<Site> {

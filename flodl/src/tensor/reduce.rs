@@ -2,6 +2,8 @@
 
 use super::table::ops;
 use super::{Axes, Tensor};
+use crate::error::{Result, Site};
+use crate::raw::aten;
 
 /// Each row is an operation and its `_keepdim` twin. The flag goes after the listed arguments.
 macro_rules! reductions {
@@ -40,10 +42,6 @@ impl Tensor {
         fn std, std_keepdim(axes: impl Axes, correction: usize) = "std.correction"(or_all(&axes), correction);
         /// The `p`-norm, with the axes taken as one vector. `p` may be infinite.
         fn norm, norm_keepdim(p: f64, axes: impl Axes) = "linalg_vector_norm"(p, or_all(&axes));
-        /// log Σ exp(x), without overflow.
-        fn logsumexp, logsumexp_keepdim(axis: isize) = "logsumexp"([axis]);
-        /// The product along one axis.
-        fn prod, prod_keepdim(axis: isize) = "prod.dim_int"(axis);
         /// The largest value.
         fn amax, amax_keepdim(axes: impl Axes) = "amax"(axes.as_axes());
         /// The smallest value.
@@ -64,5 +62,47 @@ impl Tensor {
         fn all, all_keepdim(axes: impl Axes) = "all.dims"(or_all(&axes));
         /// Whether any is not zero.
         fn any, any_keepdim(axes: impl Axes) = "any.dims"(or_all(&axes));
+    }
+
+    /// log Σ exp(x), without overflow.
+    #[track_caller]
+    pub fn logsumexp(&self, axes: impl Axes) -> Result<Self> {
+        aten!("logsumexp", self, &self.named(&axes)[..], false)
+    }
+
+    /// Like [`logsumexp`](Self::logsumexp), but what was reduced stays, with size one.
+    #[track_caller]
+    pub fn logsumexp_keepdim(&self, axes: impl Axes) -> Result<Self> {
+        aten!(Site::here("logsumexp_keepdim") => "logsumexp", self, &self.named(&axes)[..], true)
+    }
+
+    /// The product.
+    #[track_caller]
+    pub fn prod(&self, axes: impl Axes) -> Result<Self> {
+        self.product(&self.named(&axes), Site::here("prod"))
+    }
+
+    /// Like [`prod`](Self::prod), but what was reduced stays, with size one.
+    #[track_caller]
+    pub fn prod_keepdim(&self, axes: impl Axes) -> Result<Self> {
+        let (site, axes) = (Site::here("prod_keepdim"), self.named(&axes));
+        let product = self.product(&axes, site)?;
+        let ndim = self.ndim() as isize;
+        let is_reduced = |axis| axes.contains(&axis) || axes.contains(&(axis - ndim));
+        let sizes =
+            (0..).zip(self.shape()).map(|(axis, size)| if is_reduced(axis) { 1 } else { size });
+        aten!(site => "view", product, &Vec::from_iter(sizes)[..])
+    }
+
+    /// libtorch's takes one axis, so several are joined first.
+    fn product(&self, axes: &[isize], site: Site) -> Result<Self> {
+        if let [axis] = *axes {
+            return aten!(site => "prod.dim_int", self, axis);
+        }
+        let front = Vec::from_iter(0..axes.len());
+        let moved: Self = aten!(site => "movedim.intlist", self, axes, &front[..])?;
+        let joined: Self =
+            aten!(site => "flatten.using_ints", moved, 0_isize, axes.len().saturating_sub(1))?;
+        aten!(site => "prod.dim_int", joined, 0_isize)
     }
 }

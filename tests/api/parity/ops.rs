@@ -265,6 +265,14 @@ pub fn all() -> Vec<Case> {
             extreme.logsumexp_keepdim(0);
             m.prod(1);
             m.prod_keepdim(1);
+            cube.logsumexp([0, -1]);
+            cube.logsumexp_keepdim(..) => "cube.logsumexp([0, 1, 2], keepdim=True)";
+            one.logsumexp(..) => "one.logsumexp(0)";
+            cube.prod([-1, 0]) => "cube.prod(2).prod(0)";
+            cube.prod_keepdim([0, -1]) => "cube.prod(2, keepdim=True).prod(0, keepdim=True)";
+            none.prod_keepdim([0, 1]) => "none.prod().view(1, 1)";
+            ints.prod(..);
+            one.prod(..);
             cube.amax([0, 2]);
             cube.amax_keepdim([0, 2]);
             m.amin(0);

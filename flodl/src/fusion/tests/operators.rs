@@ -138,6 +138,7 @@ const REDUCING: &[(&str, Function)] = functions! { |x, y|
 const NESTED: &[(&str, Function)] = functions! { |x, y|
     (x + 30)?.var_keepdim(-1, 1)? * (x * y)?.std_keepdim(-1, 0)?;
     (x * 50)?.logsumexp(-1);
+    x.logsumexp_keepdim(..);
     x.detach()?.masked_fill(&x.sum_keepdim(-1)?.gt(0)?, f64::NEG_INFINITY)?.logsumexp(-1);
 };
 
