@@ -1,6 +1,7 @@
 //! Fused steps against eager ones. Without a GPU, `host` runs the generated kernels.
 
 mod draws;
+mod failure;
 mod gpu_only;
 mod host;
 mod lanes;
