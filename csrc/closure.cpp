@@ -186,6 +186,11 @@ flodl_error* flodl_set_arrival_hook(flodl_tensor* tensor, const flodl_closure* h
 
 uint64_t flodl_next_node(void) { return at::sequence_number::peek(); }
 
+uint64_t flodl_running_node(void) {
+  const auto node = torch::autograd::get_current_node();
+  return node ? node->sequence_nr() : UINT64_MAX;
+}
+
 flodl_error* flodl_hook_nodes(flodl_tensor* tensor, uint64_t first, const flodl_closure* hook) {
   return flodl::guarded([&] {
     const auto closure = c10::make_intrusive<flodl::Closure>(*hook);

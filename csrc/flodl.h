@@ -192,6 +192,11 @@ flodl_error* flodl_storage_view(flodl_storage* storage, const flodl_form* form, 
 // which may be null.
 flodl_error* flodl_storage_wrap(int32_t device, size_t address, size_t bytes, flodl_tensor* owner,
                                 flodl_tensor** out);
+typedef void (*flodl_storage_release)(void* context);
+// Likewise, over another library's memory, and it cannot be resized. `release` is called once, on
+// any thread, even if this fails.
+flodl_error* flodl_storage_borrow(int32_t device, size_t address, size_t bytes, void* context,
+                                  flodl_storage_release release, flodl_tensor** out);
 // These three are for a placeholder: a storage that wraps an address which nothing reads.
 // Gives it memory of its own, with any values.
 flodl_error* flodl_placeholder_allocate(flodl_storage* storage);
@@ -260,6 +265,9 @@ flodl_error* flodl_set_arrival_hook(flodl_tensor* tensor, const flodl_closure* h
 
 // The number that this thread's next autograd node gets.
 uint64_t flodl_next_node(void);
+// That of the node which this thread is running. It is UINT64_MAX for none, and for one that adds
+// to a leaf's gradient.
+uint64_t flodl_running_node(void);
 // The hook is called after each node of the tensor's history whose number is `first` or more. It is
 // given the gradients that the node gave and then those that it got, and has a result for each of
 // the former, which is not used.
@@ -420,6 +428,8 @@ flodl_error* flodl_cuda_versions(int32_t* runtime, int32_t* driver);
 flodl_error* flodl_cuda_init(int32_t* device_count);
 flodl_error* flodl_cuda_current_device(int32_t* out);
 flodl_error* flodl_cuda_set_device(int32_t device);
+// Likewise, but it opens no context on a device that has none.
+flodl_error* flodl_cuda_restore_device(int32_t device);
 flodl_error* flodl_cuda_synchronize(int32_t device);
 
 typedef struct flodl_properties {
@@ -427,10 +437,12 @@ typedef struct flodl_properties {
   int32_t minor;
   int32_t multiprocessors;
   int32_t threads_per_block;
+  int32_t threads_per_multiprocessor;
   size_t total_memory;
   size_t l2_cache;
   size_t shared_memory_per_block;
-  uint64_t identity;  // a hash of its UUID
+  uint64_t uuid_start;  // the bytes of its UUID, as they lie in memory
+  uint64_t uuid_end;
 } flodl_properties;
 
 // `name` gets a C string of at most `capacity` bytes.
@@ -442,19 +454,21 @@ flodl_error* flodl_cuda_lasting_error(void);
 // ---- cuda/event.cpp
 
 flodl_error* flodl_cuda_event_new(int32_t device, bool timed, bool blocking, flodl_event** out);
-void flodl_cuda_event_free(flodl_event* event);
+void flodl_cuda_event_free(flodl_event* event, int32_t device);
 flodl_error* flodl_cuda_event_record(flodl_event* event, int32_t device, flodl_stream* stream);
 // In a capture: each launch of the graph records the event, for the host and all streams to see.
 flodl_error* flodl_cuda_event_record_in_graph(flodl_event* event, flodl_stream* stream);
-flodl_error* flodl_cuda_event_query(flodl_event* event, bool* complete);
-flodl_error* flodl_cuda_event_synchronize(flodl_event* event);
-flodl_error* flodl_cuda_event_elapsed(flodl_event* start, flodl_event* end, float* milliseconds);
+flodl_error* flodl_cuda_event_query(flodl_event* event, int32_t device, bool* complete);
+flodl_error* flodl_cuda_event_synchronize(flodl_event* event, int32_t device);
+flodl_error* flodl_cuda_event_elapsed(flodl_event* start, flodl_event* end, int32_t device,
+                                      float* milliseconds);
 
 // ---- cuda/stream.cpp: a null stream is the device's default one. It also defines the operator
 // `flodl::stall`.
 
 // There is no way to destroy it: libtorch's allocators never forget a stream.
 flodl_error* flodl_cuda_stream_new(int32_t device, bool high_priority, flodl_stream** out);
+flodl_error* flodl_cuda_stream_device(flodl_stream* stream, int32_t* out);
 flodl_error* flodl_cuda_stream_current(int32_t device, flodl_stream** out);
 flodl_error* flodl_cuda_stream_set_current(int32_t device, flodl_stream* stream);
 flodl_error* flodl_cuda_stream_query(int32_t device, flodl_stream* stream, bool* complete);
@@ -476,6 +490,24 @@ typedef struct flodl_memory {
 flodl_error* flodl_cuda_memory(int32_t device, flodl_memory* out);
 flodl_error* flodl_cuda_reset_peak_memory(int32_t device);
 flodl_error* flodl_cuda_empty_cache(void);
+// FLODL_CPU unless a GPU has the memory at this address.
+flodl_error* flodl_cuda_device_of(size_t address, int32_t* out);
+
+// It is called under the allocator's lock, with no bytes for a block that is freed.
+typedef void (*flodl_block_watcher)(int32_t device, size_t address, size_t bytes);
+// For the blocks of at least that size. It fails with the cudaMallocAsync backend.
+flodl_error* flodl_cuda_watch_blocks(size_t least_bytes, flodl_block_watcher watcher);
+
+// ---- cuda/ipc.cpp: a handle is the 64 bytes by which another process opens something.
+
+flodl_error* flodl_cuda_ipc_event_new(int32_t device, void* handle, flodl_event** out);
+flodl_error* flodl_cuda_ipc_event_open(int32_t device, const void* handle, flodl_event** out);
+// An allocation of its own, since a handle opens all of one.
+flodl_error* flodl_cuda_ipc_memory_new(int32_t device, size_t bytes, void* handle, size_t* address);
+flodl_error* flodl_cuda_ipc_memory_open(int32_t device, const void* handle, size_t* address,
+                                        size_t* bytes);
+void flodl_cuda_ipc_memory_free(int32_t device, size_t address,
+                                bool was_opened);  // waits for the GPU
 
 // ---- cuda/allocator.cpp
 
@@ -523,12 +555,16 @@ typedef struct flodl_kernel {
   size_t most_shared_bytes;
 } flodl_kernel;
 
-// What a word of a launch stands for. It is followed by a number's bits.
+// What a word of a launch stands for: one of the first three, with any of the flags after them. It
+// is followed by a number's bits.
 enum {
   FLODL_ARGUMENT_NUMBER = 0,
   FLODL_ARGUMENT_READ = 1,     // the next tensor that is read
   FLODL_ARGUMENT_WRITTEN = 2,  // the next that may be written
-  FLODL_ARGUMENT_MORE = 3,     // the next eight bytes of the same parameter
+  FLODL_ARGUMENT_MORE = 4,     // it is the next eight bytes of the same parameter
+  // A tensor map of that tensor. The bits have 9 for each side of a box, from the last axis on, and
+  // the bytes of its swizzle from bit 48.
+  FLODL_ARGUMENT_MAP = 8,
 };
 
 // Fills the 16 words of a `CUtensorMap` for a matrix of 16-bit elements, whose boxes are squares
@@ -539,6 +575,9 @@ flodl_error* flodl_cuda_tensor_map(int32_t device, size_t address, size_t length
 // It is never unloaded, since a graph may hold it. `cubin` must live as long.
 flodl_error* flodl_cuda_kernel_load(int32_t device, const void* cubin, const char* symbol,
                                     flodl_kernel* out);
+// How many blocks of this size a multiprocessor can run at once.
+flodl_error* flodl_cuda_kernel_occupancy(int32_t device, int64_t kernel, size_t threads,
+                                         size_t shared_bytes, int32_t* out);
 
 // ---- cuda/nccl.cpp
 

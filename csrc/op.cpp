@@ -136,9 +136,7 @@ Operator::Operator(const c10::OperatorHandle& handle) : flodl_op{}, handle(handl
     if (argument.name() == "training") training = bit;
     if (argument.name() == "non_blocking") non_blocking = bit;
   }
-  for (size_t i = 0; i < schema.returns().size(); ++i) {
-    if (schema.returns()[i].name() == "rng_state") hidden_result = i;
-  }
+  for (const auto& result : schema.returns()) returns_rng_state |= result.name() == "rng_state";
   is_view = is_view_operator(schema);
   is_random = handle.hasTag(at::Tag::nondeterministic_seeded);
   // `index` is tagged for the sake of masks; with integer indices it needs nothing on the host.
@@ -184,8 +182,12 @@ flodl_error* flodl_op_call(const flodl_op* op, const flodl_value* args, size_t c
       flodl::note_failed_writes(*op, {args, count});
       throw;
     }
-    if (const auto hidden = static_cast<const flodl::Operator*>(op)->hidden_result) {
-      stack[*hidden] = at::Tensor();
+    if (static_cast<const flodl::Operator*>(op)->returns_rng_state) {
+      const auto is_state = [](const c10::IValue& result) {
+        return result.isTensor() && result.toTensor().defined() &&
+               result.toTensor().scalar_type() == c10::kUInt64;
+      };
+      std::ranges::replace_if(stack, is_state, c10::IValue(at::Tensor()));
     }
     std::ranges::for_each(stack, flodl::check_representable);
     const flodl::Lent results(stack);

@@ -2,7 +2,6 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,8 +17,9 @@ struct Operator : flodl_op {
   std::string full_name;
   std::vector<const char*> argument_names;
   std::vector<const char*> argument_types;
-  // The result that only its backward pass needs, and whose dtype flodl lacks.
-  std::optional<size_t> hidden_result;
+  // Some results are a generator's state, which only its backward pass needs. They are of UInt64,
+  // which flodl lacks.
+  bool returns_rng_state = false;
 };
 
 // Lets `flodl_observe` see this operator.

@@ -22,6 +22,13 @@ at::Tensor tensor_over(c10::Storage storage, caffe2::TypeMeta dtype) {
   return at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, dtype);
 }
 
+at::Tensor vector_over(c10::Storage storage) {
+  const auto bytes = static_cast<int64_t>(storage.nbytes());
+  at::Tensor vector = tensor_over(std::move(storage), caffe2::TypeMeta::Make<uint8_t>());
+  vector.unsafeGetTensorImpl()->set_sizes_contiguous({bytes});
+  return vector;
+}
+
 }  // namespace
 }  // namespace flodl
 
@@ -66,9 +73,17 @@ flodl_error* flodl_storage_wrap(int32_t device, size_t address, size_t bytes, fl
         [](void* kept) { delete static_cast<c10::Storage*>(kept); }, place);
     c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, std::move(memory),
                          c10::GetAllocator(place.type()), /*resizable=*/true);
-    at::Tensor vector = flodl::tensor_over(std::move(storage), caffe2::TypeMeta::Make<uint8_t>());
-    vector.unsafeGetTensorImpl()->set_sizes_contiguous({static_cast<int64_t>(bytes)});
-    *out = flodl::give(std::move(vector));
+    *out = flodl::give(flodl::vector_over(std::move(storage)));
+  });
+}
+
+flodl_error* flodl_storage_borrow(int32_t device, size_t address, size_t bytes, void* context,
+                                  flodl_storage_release release, flodl_tensor** out) {
+  return flodl::guarded([&] {
+    c10::DataPtr memory(reinterpret_cast<void*>(address), context, release,
+                        flodl::to_device(device));
+    *out = flodl::give(
+        flodl::vector_over({c10::Storage::use_byte_size_t(), bytes, std::move(memory)}));
   });
 }
 

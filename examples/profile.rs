@@ -1,6 +1,6 @@
 //! Times a kernel, follows a training run, and traces a few of its steps.
 //!
-//! It writes `trace.json` for Perfetto, `report.html` for a browser, and the loss as `metrics.csv`
+//! It writes `trace.json` for Perfetto, `report.html` and `model.html` for a browser, and the loss as `metrics.csv`
 //! and for TensorBoard.
 
 #[path = "support/command.rs"]
@@ -130,9 +130,10 @@ fn run(args: &Args) -> Fallible<()> {
     })?;
     trace.save_chrome_trace(args.out.join("trace.json"))?;
     trace.save_report(args.out.join("report.html"))?;
+    Trace::of_model(&net, device, &mut step)?.save_report(args.out.join("model.html"))?;
     Ok(writeln!(
         io::stdout(),
-        "{trace}\n\nwrote trace.json and report.html to {}",
+        "{trace}\n\nwrote trace.json, report.html and model.html to {}",
         args.out.display()
     )?)
 }

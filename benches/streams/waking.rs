@@ -18,12 +18,12 @@ fn event_after(stream: &CudaStream, pause: Duration, blocking: bool) -> Result<C
 
 /// A tokio task's delay behind a thread that spins on the same event. The baseline is a task that
 /// the spinning thread itself wakes, which leaves only the executor's own delay.
-fn delays(runtime: &Runtime) -> Result<String> {
+fn delays(runtime: &Runtime, samples: u64, work: impl Fn(u64) -> Duration) -> Result<String> {
     let stream = CudaStream::new(GPU)?;
     let mut delays = [Vec::new(), Vec::new()];
-    for sample in 0..1000 {
+    for sample in 0..samples {
         let is_baseline = sample % 2 == 1;
-        let event = event_after(&stream, Duration::from_micros(1000 + sample), false)?;
+        let event = event_after(&stream, work(sample), false)?;
         let (completion, (signal, signalled)) = (event.completion(), oneshot::channel::<()>());
         let task = runtime.spawn(async move {
             if is_baseline {
@@ -69,13 +69,23 @@ pub fn run() -> Result<()> {
     let awaiting =
         busy_share(|| event_after(&stream, second, false)?.synchronize_timeout(Duration::MAX))?;
     println!(
-        "CPU while waiting: {spinning:.0}% spinning, {blocking:.1}% blocking, {awaiting:.0}% awaiting"
+        "CPU while waiting: {spinning:.0}% spinning, {blocking:.1}% blocking, {awaiting:.1}% awaiting"
     );
-    println!("{}", delays(&runtime)?);
+    let (short, long) = (|sample| Duration::from_micros(1000 + sample), Duration::from_millis(100));
+    let repeated = busy_share(|| {
+        (0..10).try_for_each(|_| runtime.block_on(event_after(&stream, long, false)?.completion()))
+    })?;
+    println!("CPU while awaiting {long:?} again and again: {repeated:.1}%");
+    println!("after 1 to 2 ms, {}", delays(&runtime, 1000, short)?);
+    println!("after {long:?} each time, {}", delays(&runtime, 30, |_| long)?);
+    println!(
+        "after 50 to 150 ms, {}",
+        delays(&runtime, 30, |sample| long / 2 + long * (sample as u32 * 37 % 100) / 100)?
+    );
 
     stall(&stream, 4 * second)?;
     let tasks: Vec<_> = (0..10_000).map(|_| runtime.spawn(stream.completion())).collect();
-    let beside = delays(&runtime)?;
+    let beside = delays(&runtime, 1000, short)?;
     let pending = tasks.iter().filter(|task| !task.is_finished()).count();
     println!(
         "{pending} pending futures take {} thread; beside them {beside}",

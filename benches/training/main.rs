@@ -12,12 +12,12 @@ mod workloads;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use clap::{Parser, ValueEnum};
 use flodl::cuda;
 use flodl::prelude::*;
-use flodl::profile::Trace;
+use flodl::profile::MemoryProfile;
 use serde_json::{Value, json};
 use workloads::{Mode, Spans, Task, Training, Workload};
 
@@ -60,6 +60,9 @@ struct Args {
     /// Also prints what was fused, and the time of each kernel in one step
     #[arg(long)]
     explain: bool,
+    /// Writes the report of a trace of the model to this HTML file
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
     /// Given by `cargo bench`
     #[arg(long, hide = true)]
     bench: bool,
@@ -120,7 +123,24 @@ fn measure(
     line["eager_reasons"] = json!(training.compiled.as_ref().map(CompiledStep::eager_reasons));
     println!("{line}");
     if args.explain {
-        explain(training, device)?;
+        training.compiled.iter().for_each(|step| eprintln!("{}", step.explain()));
+    }
+    if args.explain || args.report.is_some() {
+        let trace = training.trace(device)?;
+        let after = trace
+            .costs()
+            .iter()
+            .filter(|own| own.origin.as_ref().is_some_and(|own| own.is_after_module));
+        let (after, memory) = (
+            after.map(|own| own.total).sum::<Duration>(),
+            trace.memory().map_or(0, MemoryProfile::peak),
+        );
+        eprintln!(
+            "{trace}\n\nafter a module: {after:?}; memory: {} MiB of {}",
+            memory >> 20,
+            trace.peak_memory >> 20
+        );
+        args.report.iter().try_for_each(|path| trace.save_report(path))?;
     }
     if let Some(timer) = training.timer.take() {
         eprintln!("{}", timer.finish()?);
@@ -130,12 +150,6 @@ fn measure(
 
 fn name(choice: impl ValueEnum) -> Option<String> {
     Some(choice.to_possible_value()?.get_name().to_owned())
-}
-
-fn explain(training: &mut Training, device: Device) -> Result<()> {
-    training.compiled.iter().for_each(|step| eprintln!("{}", step.explain()));
-    eprintln!("{}", Trace::record(device, || training.step())?);
-    Ok(())
 }
 
 /// The seconds per step, over `count` steps.

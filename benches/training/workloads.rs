@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::rc::Rc;
 
 use clap::ValueEnum;
 use flodl::data::{Loader, from_fn};
@@ -10,7 +11,7 @@ use flodl::io::ReadOptions;
 use flodl::nn::{Layer, cross_entropy};
 use flodl::optim::AdamW;
 use flodl::prelude::*;
-use flodl::profile::{SpanTimer, span};
+use flodl::profile::{SpanTimer, Trace, span};
 use flodl::{MemoryFormat, SharedTensor, fp8};
 
 use crate::encoder::{Encoder, biased_attention};
@@ -198,7 +199,7 @@ fn loaded_images(size: usize, device: Device) -> Result<Batches> {
 
 /// A workload in training, on two resident batches in turn unless they are loaded.
 pub struct Training {
-    model: Box<dyn Layer>,
+    model: Rc<dyn Layer>,
     precision: DType,
     pub is_fp8: bool,
     pub optimizer: AdamW,
@@ -216,7 +217,7 @@ impl Training {
             optimizer: AdamW::new(model.parameters(), 1e-3)?,
             precision: if device.is_cuda() { precision } else { DType::F32 },
             is_fp8: false,
-            model,
+            model: model.into(),
             batches,
             compiled: (mode != Mode::Eager).then(|| CompiledStep::new().fuse(mode != Mode::Graph)),
             spans,
@@ -241,6 +242,10 @@ impl Training {
             Some(compiled) => compiled.run([&input, &labels], learn),
             None => learn([&input, &labels]),
         }
+    }
+
+    pub fn trace(&mut self, device: Device) -> Result<Trace> {
+        Trace::of_model(&*self.model.clone(), device, || self.step())
     }
 
     /// From `bf16` to `f32`, or from that to `f64`.

@@ -1,6 +1,8 @@
 #include <ATen/Context.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 
+#include <array>
+#include <bit>
 #include <cstdio>
 
 #include "runtime.hpp"
@@ -43,6 +45,10 @@ flodl_error* flodl_cuda_set_device(int32_t device) {
   return flodl::guarded([&] { c10::cuda::set_device(flodl::index_of(device)); });
 }
 
+flodl_error* flodl_cuda_restore_device(int32_t device) {
+  return flodl::guarded([&] { flodl::check(c10::cuda::MaybeSetDevice(flodl::index_of(device))); });
+}
+
 flodl_error* flodl_cuda_synchronize(int32_t device) {
   return flodl::guarded([&] {
     const c10::cuda::CUDAGuard on_device(flodl::index_of(device));
@@ -55,23 +61,30 @@ flodl_error* flodl_cuda_properties(int32_t device, flodl_properties* out, char* 
   return flodl::guarded([&] {
     cudaDeviceProp found{};
     flodl::check(cudaGetDeviceProperties(&found, device));
+    const auto uuid = std::bit_cast<std::array<uint64_t, 2>>(found.uuid);
     *out = {.major = found.major,
             .minor = found.minor,
             .multiprocessors = found.multiProcessorCount,
             .threads_per_block = found.maxThreadsPerBlock,
+            .threads_per_multiprocessor = found.maxThreadsPerMultiProcessor,
             .total_memory = found.totalGlobalMem,
             .l2_cache = static_cast<size_t>(found.l2CacheSize),
             .shared_memory_per_block = found.sharedMemPerBlockOptin,
-            .identity = std::hash<std::string_view>{}({found.uuid.bytes, sizeof found.uuid.bytes})};
+            .uuid_start = uuid[0],
+            .uuid_end = uuid[1]};
     std::snprintf(name, capacity, "%s", found.name);
   });
 }
 
 flodl_error* flodl_cuda_lasting_error(void) {
   return flodl::guarded([] {
-    if (!c10::cuda::hasPrimaryContext(c10::cuda::current_device())) return;
-    // Any call that reaches the driver shows it. This stream is never used, so never in a capture.
-    const c10::cuda::CUDAStreamCaptureModeGuard allowed(cudaStreamCaptureModeRelaxed);
-    flodl::is_ready(cudaStreamQuery(cudaStreamPerThread));
+    for (c10::DeviceIndex device = 0; device < c10::cuda::device_count(); ++device) {
+      if (!c10::cuda::hasPrimaryContext(device)) continue;
+      const c10::cuda::CUDAGuard on_device(device);
+      // Any call that reaches the driver shows it. This stream is never used, so never in a
+      // capture.
+      const c10::cuda::CUDAStreamCaptureModeGuard allowed(cudaStreamCaptureModeRelaxed);
+      flodl::is_ready(cudaStreamQuery(cudaStreamPerThread));
+    }
   });
 }

@@ -1,8 +1,7 @@
 #include "runtime.hpp"
 
 flodl_error* flodl_cuda_event_new(int32_t device, bool timed, bool blocking, flodl_event** out) {
-  return flodl::guarded([&] {
-    const c10::cuda::CUDAGuard on_device(flodl::index_of(device));
+  return flodl::on_device(device, [&] {
     const unsigned flags =
         (timed ? 0 : cudaEventDisableTiming) | (blocking ? cudaEventBlockingSync : 0);
     cudaEvent_t event = nullptr;
@@ -11,15 +10,14 @@ flodl_error* flodl_cuda_event_new(int32_t device, bool timed, bool blocking, flo
   });
 }
 
-void flodl_cuda_event_free(flodl_event* event) {
-  // It fails after a device fault and during exit, when there is nothing left to free.
-  if (cudaEventDestroy(flodl::native(event)) != cudaSuccess) flodl::clear_last_error();
+void flodl_cuda_event_free(flodl_event* event, int32_t device) {
+  flodl::ignore(
+      flodl::on_device(device, [&] { flodl::check(cudaEventDestroy(flodl::native(event))); }));
 }
 
 flodl_error* flodl_cuda_event_record(flodl_event* event, int32_t device, flodl_stream* stream) {
-  return flodl::on_stream(device, stream, [&](cudaStream_t native) {
-    flodl::check(cudaEventRecord(flodl::native(event), native));
-  });
+  return flodl::on_device(
+      device, [&] { flodl::check(cudaEventRecord(flodl::native(event), flodl::native(stream))); });
 }
 
 flodl_error* flodl_cuda_event_record_in_graph(flodl_event* event, flodl_stream* stream) {
@@ -29,16 +27,19 @@ flodl_error* flodl_cuda_event_record_in_graph(flodl_event* event, flodl_stream* 
   });
 }
 
-flodl_error* flodl_cuda_event_query(flodl_event* event, bool* complete) {
-  return flodl::guarded([&] { *complete = flodl::is_ready(cudaEventQuery(flodl::native(event))); });
+flodl_error* flodl_cuda_event_query(flodl_event* event, int32_t device, bool* complete) {
+  return flodl::on_device(
+      device, [&] { *complete = flodl::is_ready(cudaEventQuery(flodl::native(event))); });
 }
 
-flodl_error* flodl_cuda_event_synchronize(flodl_event* event) {
-  return flodl::guarded([&] { flodl::check(cudaEventSynchronize(flodl::native(event))); });
+flodl_error* flodl_cuda_event_synchronize(flodl_event* event, int32_t device) {
+  return flodl::on_device(device,
+                          [&] { flodl::check(cudaEventSynchronize(flodl::native(event))); });
 }
 
-flodl_error* flodl_cuda_event_elapsed(flodl_event* start, flodl_event* end, float* milliseconds) {
-  return flodl::guarded([&] {
+flodl_error* flodl_cuda_event_elapsed(flodl_event* start, flodl_event* end, int32_t device,
+                                      float* milliseconds) {
+  return flodl::on_device(device, [&] {
     flodl::check(cudaEventElapsedTime(milliseconds, flodl::native(start), flodl::native(end)));
   });
 }

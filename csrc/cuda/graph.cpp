@@ -166,7 +166,9 @@ flodl_error* flodl_cuda_graph_replay(flodl_graph* graph, bool is_random,
   });
 }
 
-void flodl_cuda_graph_free(flodl_graph* graph) { delete graph; }
+void flodl_cuda_graph_free(flodl_graph* graph) {
+  flodl::ignore(flodl::on_device(graph->device, [&] { delete graph; }));
+}
 
 flodl_error* flodl_cuda_trial_begin(void) {
   return flodl::guarded([] {

@@ -5,6 +5,9 @@
 #include <c10/util/SmallVector.h>
 #include <torch/library.h>
 
+#include <algorithm>
+#include <array>
+#include <bit>
 #include <cstring>
 
 #include "driver.hpp"
@@ -12,28 +15,93 @@
 namespace flodl {
 namespace {
 
-// `shape` is the blocks and the threads along three axes each, and the dynamic shared memory.
+CUtensorMapDataType map_type(const at::Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case c10::kHalf:
+      return CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
+    case c10::kBFloat16:
+      return CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+    case c10::kFloat:
+      return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+    case c10::kDouble:
+      return CU_TENSOR_MAP_DATA_TYPE_FLOAT64;
+    case c10::kShort:
+      return CU_TENSOR_MAP_DATA_TYPE_UINT16;
+    case c10::kInt:
+      return CU_TENSOR_MAP_DATA_TYPE_INT32;
+    default:
+      return tensor.itemsize() == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_INT64;
+  }
+}
+
+// `bits` is as for FLODL_ARGUMENT_MAP. CUDA lists the axes from the last to the first.
+std::array<int64_t, 16> map_of(const at::Tensor& tensor, const void* memory, int64_t bits) {
+  std::array<cuuint64_t, 5> sizes{}, strides{};
+  std::array<cuuint32_t, 5> box{}, steps{1, 1, 1, 1, 1};
+  for (int64_t i = 0; i < tensor.dim(); ++i) {
+    sizes.at(i) = tensor.size(-1 - i);
+    strides.at(i) = tensor.stride(-1 - i) * tensor.itemsize();
+    box.at(i) = bits >> 9 * i & 511;
+  }
+  const auto swizzle = static_cast<CUtensorMapSwizzle>(std::bit_width(uint64_t(bits) >> 48 >> 5));
+  CUtensorMap map;
+  DRIVER(cuTensorMapEncodeTiled, &map, map_type(tensor), tensor.dim(), const_cast<void*>(memory),
+         sizes.data(), &strides[1], box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+         swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return std::bit_cast<std::array<int64_t, 16>>(map);
+}
+
+// `shape` is the blocks and the threads along three axes each, and the dynamic shared memory. It
+// may go on with the blocks of a cluster along three axes, and whether the launch is cooperative.
 void launch(int64_t kernel, c10::Device device, c10::IntArrayRef shape, at::TensorList read,
             at::TensorList written, c10::IntArrayRef words) {
+  const c10::cuda::CUDAGuard on_device(device);
   // A parameter of fewer than eight bytes has the low ones, which come first.
   c10::SmallVector<int64_t, 32> values;
+  c10::SmallVector<size_t, 32> starts;
   size_t next_read = 0, next_written = 0;
   for (size_t i = 0; i + 1 < words.size(); i += 2) {
-    const void* memory = nullptr;
-    if (words[i] == FLODL_ARGUMENT_READ) memory = read.at(next_read++).const_data_ptr();
-    if (words[i] == FLODL_ARGUMENT_WRITTEN) memory = written.at(next_written++).mutable_data_ptr();
-    values.push_back(memory ? reinterpret_cast<int64_t>(memory) : words[i + 1]);
+    const int64_t kind = words[i], bits = words[i + 1];
+    if (!(kind & FLODL_ARGUMENT_MORE)) starts.push_back(values.size());
+    if (!(kind & (FLODL_ARGUMENT_READ | FLODL_ARGUMENT_WRITTEN))) {
+      values.push_back(bits);
+      continue;
+    }
+    const bool is_read = kind & FLODL_ARGUMENT_READ;
+    const at::Tensor& tensor = is_read ? read.at(next_read++) : written.at(next_written++);
+    const void* memory = is_read ? tensor.const_data_ptr() : tensor.mutable_data_ptr();
+    if (kind & FLODL_ARGUMENT_MAP) {
+      // The driver's call needs the context to be current, which a new thread's is not.
+      check(cudaSetDevice(device.index()));
+      std::ranges::copy(map_of(tensor, memory, bits), std::back_inserter(values));
+    } else {
+      values.push_back(reinterpret_cast<int64_t>(memory));
+    }
   }
   c10::SmallVector<void*, 32> parameters;
-  for (size_t i = 0; i < values.size(); ++i) {
-    if (words[2 * i] != FLODL_ARGUMENT_MORE) parameters.push_back(&values[i]);
-  }
+  for (const size_t start : starts) parameters.push_back(&values[start]);
 
-  const c10::cuda::CUDAGuard on_device(device);
-  check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel),
-                         dim3(shape.at(0), shape.at(1), shape.at(2)),
-                         dim3(shape.at(3), shape.at(4), shape.at(5)), parameters.data(),
-                         shape.at(6), c10::cuda::getCurrentCUDAStream(device.index())));
+  const auto sizes = [&](size_t at) {
+    return dim3(shape.at(at), shape.at(at + 1), shape.at(at + 2));
+  };
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  cudaLaunchConfig_t config{sizes(0),
+                            sizes(3),
+                            static_cast<size_t>(shape.at(6)),
+                            c10::cuda::getCurrentCUDAStream(device.index()),
+                            attributes.data(),
+                            0};
+  if (const dim3 cluster = shape.size() > 7 ? sizes(7) : dim3();
+      cluster.x * cluster.y * cluster.z > 1) {
+    attributes[config.numAttrs++] = {.id = cudaLaunchAttributeClusterDimension,
+                                     .pad = {},
+                                     .val = {.clusterDim = {cluster.x, cluster.y, cluster.z}}};
+  }
+  if (shape.size() > 7 && shape.at(10)) {
+    attributes[config.numAttrs++] = {
+        .id = cudaLaunchAttributeCooperative, .pad = {}, .val = {.cooperative = 1}};
+  }
+  check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), parameters.data()));
 }
 
 }  // namespace
@@ -66,9 +134,23 @@ flodl_error* flodl_cuda_kernel_load(int32_t device, const void* cubin, const cha
     // Without this, a launch may ask for only 48 KiB.
     flodl::check(
         cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared));
+    int has_clusters = 0;
+    flodl::check(cudaDeviceGetAttribute(&has_clusters, cudaDevAttrClusterLaunch, device));
+    // And without this, for a cluster of only eight blocks.
+    if (has_clusters)
+      flodl::check(
+          cudaFuncSetAttribute(function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
     *out = {.handle = reinterpret_cast<int64_t>(kernel),
             .most_threads = static_cast<size_t>(found.maxThreadsPerBlock),
             .most_shared_bytes = static_cast<size_t>(shared)};
+  });
+}
+
+flodl_error* flodl_cuda_kernel_occupancy(int32_t device, int64_t kernel, size_t threads,
+                                         size_t shared_bytes, int32_t* out) {
+  return flodl::on_device(device, [&] {
+    flodl::check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
+        out, reinterpret_cast<const void*>(kernel), threads, shared_bytes));
   });
 }
 

@@ -42,16 +42,34 @@ inline c10::cuda::CUDAStream torch_stream(int32_t device, flodl_stream* stream) 
                 : c10::cuda::getDefaultCUDAStream(index_of(device));
 }
 
-// Runs `body` with the stream's handle. Only the null stream depends on the current device, so the
-// others skip the cost of switching to it.
+// Nearly every call of the runtime opens a context on the current device, whichever device its
+// arguments belong to. That takes hundreds of megabytes there.
 template <typename Body>
-flodl_error* on_stream(int32_t device, flodl_stream* stream, Body&& body) noexcept {
+flodl_error* on_device(int32_t device, Body&& body) noexcept {
   return guarded([&] {
-    static const bool one_device = c10::cuda::device_count() == 1;
-    if (stream || one_device) return body(native(stream));
-    const c10::cuda::CUDAGuard on_device(index_of(device));
-    body(native(stream));
+    static const bool is_the_only_one = c10::cuda::device_count() == 1;
+    if (is_the_only_one) return body();
+    const c10::cuda::CUDAGuard current(index_of(device));
+    body();
   });
+}
+
+// For calls that concern no device in particular, and still need a context.
+template <typename Body>
+flodl_error* on_any_device(Body&& body) noexcept {
+  return guarded([&] {
+    c10::cuda::OptionalCUDAGuard current;
+    if (const auto device = c10::cuda::getDeviceIndexWithPrimaryContext())
+      current.set_index(*device);
+    body();
+  });
+}
+
+// For a call that frees something. It fails after a device fault and during exit, when there is
+// nothing left to free.
+inline void ignore(flodl_error* error) {
+  if (error) std::free(error->message);
+  delete error;
 }
 
 }  // namespace flodl

@@ -35,6 +35,11 @@ flodl_error* flodl_cuda_stream_new(int32_t device, bool high_priority, flodl_str
   });
 }
 
+flodl_error* flodl_cuda_stream_device(flodl_stream* stream, int32_t* out) {
+  return flodl::on_any_device(
+      [&] { flodl::check(cudaStreamGetDevice(flodl::native(stream), out)); });
+}
+
 flodl_error* flodl_cuda_stream_current(int32_t device, flodl_stream** out) {
   return flodl::guarded([&] {
     const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(flodl::index_of(device));
@@ -48,19 +53,18 @@ flodl_error* flodl_cuda_stream_set_current(int32_t device, flodl_stream* stream)
 }
 
 flodl_error* flodl_cuda_stream_query(int32_t device, flodl_stream* stream, bool* complete) {
-  return flodl::on_stream(device, stream, [&](cudaStream_t native) {
-    *complete = flodl::is_ready(cudaStreamQuery(native));
-  });
+  return flodl::on_device(
+      device, [&] { *complete = flodl::is_ready(cudaStreamQuery(flodl::native(stream))); });
 }
 
 flodl_error* flodl_cuda_stream_synchronize(int32_t device, flodl_stream* stream) {
-  return flodl::on_stream(device, stream,
-                          [](cudaStream_t native) { flodl::check(cudaStreamSynchronize(native)); });
+  return flodl::on_device(device,
+                          [&] { flodl::check(cudaStreamSynchronize(flodl::native(stream))); });
 }
 
 flodl_error* flodl_cuda_stream_wait(int32_t device, flodl_stream* stream, flodl_event* event) {
-  return flodl::on_stream(device, stream, [&](cudaStream_t native) {
-    flodl::check(cudaStreamWaitEvent(native, flodl::native(event), 0));
+  return flodl::on_device(device, [&] {
+    flodl::check(cudaStreamWaitEvent(flodl::native(stream), flodl::native(event), 0));
   });
 }
 

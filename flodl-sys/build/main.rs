@@ -4,6 +4,8 @@ mod cache;
 #[path = "../src/cache_folder.rs"]
 mod cache_folder;
 mod choose;
+#[cfg(feature = "cuda")]
+mod headers;
 #[path = "../src/libtorch.rs"]
 mod libtorch;
 mod pip;
@@ -48,7 +50,13 @@ fn build() -> Result<()> {
 
     let out = setting("OUT_DIR").ok_or("Cargo did not set OUT_DIR")?;
     let toolkit = cuda.then(|| cache()?.provide(&wheels::CUDA_HEADERS)).transpose()?;
-    compiler.build(&libtorch, toolkit.map(|folder| folder.join("nvidia/cu13")).as_deref(), &out)?;
+    let toolkit = toolkit.map(|folder| folder.join("nvidia/cu13"));
+    #[cfg(feature = "cuda")]
+    toolkit
+        .iter()
+        .try_for_each(|toolkit| headers::pack(&toolkit.join("include"), &out))
+        .map_err(|error| format!("cannot pack the CUDA headers into {}: {error}", out.display()))?;
+    compiler.build(&libtorch, toolkit.as_deref(), &out)?;
     describe(&libtorch, version, cuda, &out)
 }
 
@@ -90,15 +98,17 @@ fn announce(message: &str) {
 
 /// Tells the loader what was built.
 fn describe(libtorch: &Libtorch, version: Version, cuda: bool, out: &Path) -> Result<()> {
-    let embed = |name| format!("include_bytes!(concat!(env!(\"OUT_DIR\"), \"/{name}.so\"))");
+    let embed = |name| format!("include_bytes!(concat!(env!(\"OUT_DIR\"), \"/{name}\"))");
     let source = format!(
         "const BUILT_FOR: Version = {version:?};\n\
          const BUILT_WITH: &str = {:?};\n\
          static CORE_SHIM: &[u8] = {};\n\
-         static CUDA_SHIM: Option<&[u8]> = {};\n",
+         static CUDA_SHIM: Option<&[u8]> = {};\n\
+         pub(crate) static KERNEL_HEADERS: &[u8] = {};\n",
         libtorch.root.to_string_lossy(),
-        embed("core"),
-        if cuda { format!("Some({})", embed("cuda")) } else { "None".to_owned() },
+        embed("core.so"),
+        if cuda { format!("Some({})", embed("cuda.so")) } else { "None".to_owned() },
+        if cuda { embed("headers.zip") } else { "&[]".to_owned() },
     );
     fs::write(out.join("built.rs"), source)
         .map_err(|error| format!("cannot write to {}: {error}", out.display()))

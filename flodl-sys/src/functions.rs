@@ -90,6 +90,14 @@ function_table! {
             owner: *mut flodl_tensor,
             out: *mut *mut flodl_tensor
         ) -> Status;
+        fn storage_borrow(
+            device: i32,
+            address: usize,
+            bytes: usize,
+            context: *mut c_void,
+            release: flodl_storage_release,
+            out: *mut *mut flodl_tensor
+        ) -> Status;
         fn placeholder_allocate(storage: *mut flodl_storage) -> Status;
         fn placeholder_poison(storage: *mut flodl_storage, message: *const c_char) -> Status;
         fn placeholder_resize(tensor: *mut flodl_tensor, form: *const flodl_form, bytes: usize) -> Status;
@@ -117,6 +125,7 @@ function_table! {
         fn set_arrival_hook(tensor: *mut flodl_tensor, hook: *const flodl_closure) -> Status;
         fn remove_hook(tensor: *mut flodl_tensor, id: u32) -> Status;
         fn next_node() -> u64;
+        fn running_node() -> u64;
         fn hook_nodes(tensor: *mut flodl_tensor, first: u64, hook: *const flodl_closure) -> Status;
         fn record_function(
             inputs: flodl_tensors,
@@ -157,6 +166,7 @@ function_table! {
         fn init(device_count: *mut i32) -> Status;
         fn current_device(out: *mut i32) -> Status;
         fn set_device(device: i32) -> Status;
+        fn restore_device(device: i32) -> Status;
         fn synchronize(device: i32) -> Status;
         fn properties(
             device: i32,
@@ -167,14 +177,15 @@ function_table! {
         fn lasting_error() -> Status;
 
         fn event_new(device: i32, timed: bool, blocking: bool, out: *mut *mut flodl_event) -> Status;
-        fn event_free(event: *mut flodl_event);
+        fn event_free(event: *mut flodl_event, device: i32);
         fn event_record(event: *mut flodl_event, device: i32, stream: *mut flodl_stream) -> Status;
         fn event_record_in_graph(event: *mut flodl_event, stream: *mut flodl_stream) -> Status;
-        fn event_query(event: *mut flodl_event, complete: *mut bool) -> Status;
-        fn event_synchronize(event: *mut flodl_event) -> Status;
-        fn event_elapsed(start: *mut flodl_event, end: *mut flodl_event, out: *mut f32) -> Status;
+        fn event_query(event: *mut flodl_event, device: i32, complete: *mut bool) -> Status;
+        fn event_synchronize(event: *mut flodl_event, device: i32) -> Status;
+        fn event_elapsed(start: *mut flodl_event, end: *mut flodl_event, device: i32, out: *mut f32) -> Status;
 
         fn stream_new(device: i32, high_priority: bool, out: *mut *mut flodl_stream) -> Status;
+        fn stream_device(stream: *mut flodl_stream, out: *mut i32) -> Status;
         fn stream_current(device: i32, out: *mut *mut flodl_stream) -> Status;
         fn stream_set_current(device: i32, stream: *mut flodl_stream) -> Status;
         fn stream_query(device: i32, stream: *mut flodl_stream, complete: *mut bool) -> Status;
@@ -185,6 +196,14 @@ function_table! {
         fn memory(device: i32, out: *mut flodl_memory) -> Status;
         fn reset_peak_memory(device: i32) -> Status;
         fn empty_cache() -> Status;
+        fn device_of(address: usize, out: *mut i32) -> Status;
+        fn watch_blocks(least_bytes: usize, watcher: flodl_block_watcher) -> Status;
+
+        fn ipc_event_new(device: i32, handle: *mut c_void, out: *mut *mut flodl_event) -> Status;
+        fn ipc_event_open(device: i32, handle: *const c_void, out: *mut *mut flodl_event) -> Status;
+        fn ipc_memory_new(device: i32, bytes: usize, handle: *mut c_void, address: *mut usize) -> Status;
+        fn ipc_memory_open(device: i32, handle: *const c_void, address: *mut usize, bytes: *mut usize) -> Status;
+        fn ipc_memory_free(device: i32, address: usize, was_opened: bool);
 
         fn redirect_allocations(to: *const flodl_allocator);
 
@@ -221,6 +240,7 @@ function_table! {
             symbol: *const c_char,
             out: *mut flodl_kernel
         ) -> Status;
+        fn kernel_occupancy(device: i32, kernel: i64, threads: usize, shared_bytes: usize, out: *mut i32) -> Status;
 
         fn nccl_new(member: *const flodl_member, out: *mut *mut flodl_backend) -> Status;
 

@@ -22,7 +22,7 @@ pub use cache_folder::cache_folder;
 pub use exit::{at_exit_with_status, exit_without_teardown};
 pub use functions::{Core, Cuda};
 pub use load::{Library, LoadError, library};
-pub use nvrtc::{Nvrtc, Unit};
+pub use nvrtc::{Compilation, Nvrtc, Unit};
 pub use platform::{
     at_exit, clear_lazily, create_unnamed, end_with_parent, has_nvidia_driver, link_unnamed,
     peak_resident_memory, sleep_precisely, wake_without_preempting,

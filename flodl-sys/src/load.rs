@@ -9,7 +9,7 @@ use crate::libtorch::{Libtorch, Version};
 use crate::platform::SharedObject;
 use crate::{Core, Cuda};
 
-// Defines BUILT_FOR, BUILT_WITH, CORE_SHIM and CUDA_SHIM.
+// Defines BUILT_FOR, BUILT_WITH, CORE_SHIM, CUDA_SHIM and KERNEL_HEADERS.
 include!(concat!(env!("OUT_DIR"), "/built.rs"));
 
 /// Where pip puts NVIDIA's libraries and headers, from libtorch's folder.

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use std::{env, ptr};
 
 use crate::Library;
-use crate::load::NVIDIA_WHEELS;
+use crate::load::{KERNEL_HEADERS, NVIDIA_WHEELS};
 use crate::platform::SharedObject;
 
 const FILE: &str = "libnvrtc.so.13";
@@ -17,12 +17,14 @@ type GetSize = unsafe extern "C" fn(Program, *mut usize) -> c_int;
 type GetBytes = unsafe extern "C" fn(Program, *mut u8) -> c_int;
 
 /// The compiler, loaded. Each of its functions returns zero for success.
-#[derive(Debug)]
+#[allow(missing_debug_implementations)]
 pub struct Nvrtc {
     /// Major and minor.
     pub version: (i32, i32),
     /// Where headers such as `cuda_fp16.h` are, if anywhere.
     pub headers: Option<PathBuf>,
+    /// A zip archive of those that PyTorch's wheels lack: `crt/`, `cuda/`, `cub/` and what they include.
+    pub packed_headers: &'static [u8],
     create:
         unsafe extern "C" fn(*mut Program, Text, Text, c_int, *const Text, *const Text) -> c_int,
     destroy: unsafe extern "C" fn(*mut Program) -> c_int,
@@ -45,6 +47,17 @@ pub struct Unit<'a> {
     pub names: &'a [&'a CStr],
     /// As on a command line.
     pub options: &'a [&'a CStr],
+}
+
+/// What the compiler made.
+#[derive(Debug)]
+pub struct Compilation {
+    /// The machine code.
+    pub cubin: Vec<u8>,
+    /// The symbol of each of the unit's names.
+    pub symbols: Vec<String>,
+    /// Its warnings and reports.
+    pub log: String,
 }
 
 impl Library {
@@ -74,6 +87,7 @@ impl Nvrtc {
             Ok(Self {
                 version: (major, minor),
                 headers: headers.into_iter().find(|folder| folder.join("cuda_fp16.h").is_file()),
+                packed_headers: KERNEL_HEADERS,
                 create: nvrtc.function("nvrtcCreateProgram")?,
                 destroy: nvrtc.function("nvrtcDestroyProgram")?,
                 add_name: nvrtc.function("nvrtcAddNameExpression")?,
@@ -89,8 +103,8 @@ impl Nvrtc {
         }
     }
 
-    /// The machine code and the symbol of each name, or the compiler's log.
-    pub fn compile(&self, unit: &Unit<'_>) -> Result<(Vec<u8>, Vec<String>), String> {
+    /// An error is the compiler's log.
+    pub fn compile(&self, unit: &Unit<'_>) -> Result<Compilation, String> {
         let (mut program, (name, header)) = (ptr::null_mut(), unit.header);
         // SAFETY: all are C strings, and the program lives from its creation to the last line.
         unsafe {
@@ -103,13 +117,14 @@ impl Nvrtc {
                 &header.as_ptr(),
                 &name.as_ptr(),
             ))?;
-            let built = self.build(program, unit).map_err(|cause| {
-                let log = self.fetch(program, self.log).unwrap_or_default();
-                let log = String::from_utf8_lossy(&log).trim_matches(['\0', '\n']).to_owned();
-                if log.is_empty() { cause } else { log }
-            });
+            let built = self.build(program, unit);
+            let log = self.fetch(program, self.log).unwrap_or_default();
             (self.destroy)(&mut program);
-            built
+            let log = String::from_utf8_lossy(&log).trim_matches(['\0', '\n']).to_owned();
+            match built {
+                Ok((cubin, symbols)) => Ok(Compilation { cubin, symbols, log }),
+                Err(cause) => Err(if log.is_empty() { cause } else { log }),
+            }
         }
     }
 

@@ -62,7 +62,8 @@ header_types! {
         FLODL_ARGUMENT_NUMBER = 0,
         FLODL_ARGUMENT_READ = 1,
         FLODL_ARGUMENT_WRITTEN = 2,
-        FLODL_ARGUMENT_MORE = 3,
+        FLODL_ARGUMENT_MORE = 4,
+        FLODL_ARGUMENT_MAP = 8,
     }
 
     opaque {
@@ -191,10 +192,12 @@ header_types! {
         minor: i32,
         multiprocessors: i32,
         threads_per_block: i32,
+        threads_per_multiprocessor: i32,
         total_memory: usize,
         l2_cache: usize,
         shared_memory_per_block: usize,
-        identity: u64,
+        uuid_start: u64,
+        uuid_end: u64,
     }
 
     struct flodl_kernel {
@@ -252,3 +255,9 @@ pub type flodl_allocate = unsafe extern "C" fn(*mut c_void, usize) -> *mut c_voi
 
 /// See `flodl.h`.
 pub type flodl_release = unsafe extern "C" fn(*mut c_void, *mut c_void) -> bool;
+
+/// See `flodl.h`.
+pub type flodl_storage_release = unsafe extern "C" fn(*mut c_void);
+
+/// See `flodl.h`.
+pub type flodl_block_watcher = unsafe extern "C" fn(i32, usize, usize);

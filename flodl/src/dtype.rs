@@ -25,6 +25,10 @@ macro_rules! dtypes {
                 match self { $(Self::$variant => $code,)* }
             }
 
+            pub(crate) fn from_name(name: &str) -> Option<Self> {
+                match name { $($name => Some(Self::$variant),)* _ => None }
+            }
+
             pub(crate) fn from_code(code: i32) -> Option<Self> {
                 match code { $($code => Some(Self::$variant),)* _ => None }
             }

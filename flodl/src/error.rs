@@ -57,6 +57,10 @@ pub enum ErrorKind {
     Other,
     /// Anomaly mode found a NaN or an infinity.
     NotFinite,
+    /// The process that shared an event or a tensor has dropped it, or has ended.
+    OwnerGone,
+    /// A benchmark is slower than in an earlier run, or is missing.
+    Regression,
 }
 
 /// What went wrong, in which operation, and on which line of the caller's code.

@@ -24,6 +24,7 @@ mod fusion;
 pub mod hooks;
 #[cfg(test)]
 mod host_work_tests;
+pub mod interop;
 pub mod io;
 pub mod metrics;
 mod module;
@@ -33,6 +34,7 @@ pub mod optim;
 mod ordering;
 pub mod profile;
 mod raw;
+mod replace;
 #[cfg(any(feature = "event-camera", feature = "signal"))]
 mod require;
 mod resume;

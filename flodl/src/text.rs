@@ -29,9 +29,13 @@ pub(crate) fn size(bytes: usize) -> String {
     scaled(bytes as f64 / 1024.0, 1024.0, &["KiB", "MiB", "GiB"])
 }
 
-/// Such as `1.50 GB/s`, for the unit `B`.
+/// Such as `1.50 GB`, for the unit `B`.
+pub(crate) fn amount(count: f64, unit: &str) -> String {
+    format!("{}{unit}", scaled(count, 1e3, &["", "k", "M", "G", "T", "P"]))
+}
+
 pub(crate) fn rate(per_second: f64, unit: &str) -> String {
-    format!("{}{unit}/s", scaled(per_second, 1e3, &["", "k", "M", "G", "T", "P"]))
+    format!("{}/s", amount(per_second, unit))
 }
 
 pub(crate) fn percent(share: f64) -> String {

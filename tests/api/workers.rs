@@ -163,3 +163,40 @@ fn a_tensor_sent_to_a_worker_is_not_reused_before_the_worker_has_read_it() -> Re
     }
     Ok(())
 }
+
+#[test]
+fn a_dropped_reply_cancels_a_waiting_job_only_if_the_worker_is_built_to() -> Result<()> {
+    for (cancels, expected) in [(false, vec![1, 2, 3]), (true, vec![1, 3])] {
+        let worker =
+            Worker::builder(flodl::Device::Cpu).cancel_on_drop(cancels).build(|| Ok(Vec::new()))?;
+        let gate = std::sync::Arc::new(std::sync::Barrier::new(2));
+        let inside = gate.clone();
+        let running = worker.submit(move |done| {
+            inside.wait();
+            inside.wait();
+            done.push(1);
+            Ok(())
+        })?;
+        gate.wait();
+        let add = |number| {
+            worker.submit(move |done| {
+                done.push(number);
+                Ok(())
+            })
+        };
+        let (dropped, kept) = (add(2)?, add(3)?);
+        drop((running, dropped));
+        gate.wait();
+        kept.wait()?;
+        assert_eq!(worker.call(|done| Ok(done.clone()))?, expected);
+    }
+    Ok(())
+}
+
+#[cuda_test]
+fn a_workers_stream_has_its_priority() -> Result<()> {
+    let high = flodl::cuda::StreamPriority::High;
+    let worker = Worker::builder(test_device()).priority(high).build(|| Ok(()))?;
+    assert_eq!(worker.call(|()| Ok(current()?.priority()))?, high);
+    Ok(())
+}

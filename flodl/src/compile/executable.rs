@@ -13,7 +13,9 @@ use super::probe::{Allocation, Probe};
 use crate::error::{Result, Site, ensure};
 use crate::fusion::program::{BufferId, Call, Operand, Role};
 use crate::fusion::{BLOCK, Code};
+use crate::profile::attribution::NODE_RANGE;
 use crate::raw::cuda::{Allocator, EventHandle, Gpu};
+use crate::raw::profiler::in_range;
 use crate::raw::{Form, GeneratorHandle, Handle, Owned, call_kernel};
 
 pub(crate) struct Executable {
@@ -32,6 +34,8 @@ pub(crate) struct Job {
     pub addresses: Vec<usize>,
     pub generators: Vec<GeneratorHandle>,
     pub events: Vec<Weak<EventHandle>>,
+    /// If a model is being traced, the number by which the profiler knows the first node.
+    pub first_label: Option<usize>,
 }
 
 impl Job {
@@ -45,7 +49,14 @@ impl Job {
         let mut addresses: Vec<_> =
             offsets.map(|offset| offset.map_or(0, |offset| arena + offset)).collect();
         outside.into_iter().for_each(|(buffer, address)| addresses[buffer] = address);
-        Self { executable, arena, addresses, generators: Vec::new(), events: Vec::new() }
+        Self {
+            executable,
+            arena,
+            addresses,
+            generators: Vec::new(),
+            events: Vec::new(),
+            first_label: None,
+        }
     }
 
     fn view(&self, Operand { buffer, form, device }: &Operand, site: Site) -> Result<Handle> {
@@ -72,9 +83,14 @@ impl<'a> Run<'a> {
     pub fn queue(&mut self, at: usize) -> Result<()> {
         let Executable { code, kernels, .. } = &*self.job.executable;
         let node = &code.program.nodes[at];
-        match node.as_call() {
+        let label = self.job.first_label.map(|first| format!("{NODE_RANGE}{}", first + at));
+        let mut queue = || match node.as_call() {
             Some(call) => self.call(at, call, node.site),
             None => kernels.launch(at, self.job, node.site),
+        };
+        match label {
+            Some(label) => in_range(&label, node.site, queue)?,
+            None => queue(),
         }
     }
 

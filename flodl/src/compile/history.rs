@@ -6,6 +6,9 @@ use std::time::{Duration, Instant};
 const MANY_SHAPES: u64 = 8;
 /// Once the first two recordings of this many shapes in a row have agreed, one is enough for a new shape.
 const TRUSTED_SHAPES: u64 = 8;
+/// A shape that returns within this many calls does not wait for another thread to fuse it. Counting calls, and not
+/// time, keeps runs repeatable.
+const CALLS_TO_BUILD: u64 = 64;
 /// Among many shapes, a capture takes about as long as this many direct launches.
 const REPLAYS_BEFORE_CAPTURE: u64 = 8;
 /// Beyond this many keys, new ones are recorded only if at least one call in so many has been a repeat.
@@ -52,6 +55,10 @@ impl History {
 
     pub fn trusts_one_recording(&self) -> bool {
         self.has_many_shapes && self.agreements >= TRUSTED_SHAPES
+    }
+
+    pub fn has_had_time_to_build(&self, since: u64) -> bool {
+        self.calls - since >= CALLS_TO_BUILD
     }
 
     /// Whether a variant that has had this many calls is likely to have enough more to repay compiling.

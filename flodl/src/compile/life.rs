@@ -31,6 +31,8 @@ pub(super) struct WarmUp {
     pub replayer: Option<Replayer>,
     /// The fused program, if another thread is compiling it.
     pub build: Option<Build>,
+    /// The step's count of calls when that began.
+    pub build_start: u64,
 }
 
 impl Life {

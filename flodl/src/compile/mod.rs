@@ -26,6 +26,7 @@ mod life;
 mod log;
 mod machine;
 mod probe;
+mod profiled;
 mod recorder;
 mod recording;
 mod replay;

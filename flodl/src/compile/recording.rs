@@ -10,6 +10,7 @@ use super::streams::StreamUse;
 use crate::device::Device;
 use crate::fusion::program::{BufferId, Operand, Program};
 use crate::profile::RecordedSpans;
+use crate::profile::attribution::Source;
 use crate::raw::observe::ReplayHook;
 use crate::raw::{Form, GeneratorHandle, Handle, WeakHandle, WeakStorage};
 use crate::tensor::Tensor;
@@ -23,6 +24,8 @@ pub(super) struct Recording {
     pub device: Option<Device>,
     /// Why a replay could not stand in for it, in words that follow "because".
     pub obstacle: Option<String>,
+    /// If a model was being traced: that trace's number, and where each of the program's calls came from.
+    pub sources: Option<(u64, Vec<Option<Source>>)>,
 }
 
 /// What a program's given buffers and outputs are to the rest of the process.

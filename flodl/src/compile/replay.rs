@@ -10,7 +10,7 @@ use super::runtime::Runtime;
 use crate::autograd::mode::no_grad;
 use crate::error::{Result, Site};
 use crate::fusion::program::{BufferId, Operand, Role};
-use crate::profile::Stamps;
+use crate::profile::{Stamps, attribution};
 use crate::raw::cuda::{EventHandle, race};
 use crate::raw::observe::tracks_streams;
 use crate::raw::{Handle, Use};
@@ -101,6 +101,10 @@ impl Replayer {
         if machine.arena().len() < self.arena_bytes() {
             machine.resize_arena(self.arena_bytes(), site)?;
         }
+        attribution::with(|attributor| {
+            let staged = self.staged_inputs.iter().chain(&self.staged_results).flatten();
+            staged.for_each(|view| attributor.ignore(&view.0));
+        });
         let stream = machine.take_turn(site)?;
         stream.map_or(Ok(()), |stream| interface.streams.before(stream, site))?;
         no_grad(|| {
@@ -127,7 +131,7 @@ impl Replayer {
             let (marks, mut stamps) =
                 (recording.program.marks.len(), std::mem::take(&mut self.stamps));
             let launch = |marks: &[&EventHandle]| {
-                self.launch(interface, &bound, marks, may_capture, context, site)
+                self.launch(recording, &bound, marks, may_capture, context, site)
             };
             let hooks_done = interface.spans.around(marks, stream, &mut stamps, site, launch);
             self.stamps = stamps;
@@ -197,7 +201,7 @@ impl Replayer {
     /// Returns how many of the hooks it has run.
     fn launch(
         &mut self,
-        interface: &Interface,
+        recording: &Recording,
         bound: &[Bound],
         marks: &[&EventHandle],
         may_capture: bool,
@@ -205,15 +209,21 @@ impl Replayer {
         site: Site,
     ) -> Result<usize> {
         let key = (self.id, bound.iter().map(|bound| bound.address).collect());
-        if let Some(graph) = context.graphs.find(&key) {
+        let (interface, machine) = (&recording.interface, &self.runtime.machine);
+        let tensors = bound.iter().map(|own| (own.buffer, &own.tensor));
+        // A graph's kernels could not be told apart, and would run side by side.
+        let first_label =
+            recording.describe_run(&self.executable.code, tensors, machine.arena().len());
+        let may_capture = may_capture && first_label.is_none();
+        if let Some(graph) = context.graphs.find(&key).filter(|_| first_label.is_none()) {
             return graph.replay(marks, site).map(|()| 0);
         }
-        let machine = &self.runtime.machine;
         let fixed = interface.outside.values().map(|outside| (outside.buffer, outside.address));
         let addresses = fixed.chain(bound.iter().map(|bound| (bound.buffer, bound.address)));
         let job = Job {
             generators: interface.generators.clone(),
             events: interface.streams.recorded.clone(),
+            first_label,
             ..Job::new(self.executable.clone(), machine.arena().start, addresses)
         };
         let is_first = may_capture && !std::mem::replace(&mut self.has_tried_capture, true);

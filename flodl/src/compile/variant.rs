@@ -93,8 +93,10 @@ impl Variant {
         }
         let signs = Signs { captures: call.captures, holders: fit.map(|fit| fit.holders) };
         let news = self.signs.news(signs);
+        let needs_sources = self.life.recording().is_some_and(Recording::needs_sources);
         let is_routine = |news: News| {
             !news.any()
+                && !needs_sources
                 && !context.settings.checks_every_call
                 && fit.is_some_and(|fit| fit.is_intact)
         };
@@ -113,12 +115,18 @@ impl Variant {
                 context.log.explain(ALIASES);
                 return context.log.run_plainly(call);
             }
-            Life::WarmingUp(recording, WarmUp { replayer: Some(_), .. })
-                if context.history.trusts_one_recording()
-                    && recording.obstacle.is_none()
-                    && is_routine(News { holders: false, ..news }) =>
+            Life::WarmingUp(
+                recording,
+                WarmUp { replayer: Some(replayer), build, build_start, .. },
+            ) if context.history.trusts_one_recording()
+                && recording.obstacle.is_none()
+                && is_routine(News { holders: false, ..news }) =>
             {
                 self.signs.add(signs);
+                if build.is_some() && !context.history.has_had_time_to_build(*build_start) {
+                    context.log.stats.eager += 1;
+                    return replayer.run(recording, call.inputs, false, context, call.site);
+                }
                 let Life::WarmingUp(recording, warm_up) = self.life.take() else {
                     unreachable!("it was just matched")
                 };
@@ -258,7 +266,7 @@ impl Variant {
             Some(replayer) => replayer,
             None => {
                 let (replayer, build) = context.for_warm_up(&recording, call.site)?;
-                warm_up.build = build;
+                (warm_up.build, warm_up.build_start) = (build, context.history.calls);
                 replayer
             }
         };

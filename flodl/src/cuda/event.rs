@@ -54,6 +54,10 @@ impl CudaEvent {
         Self::builder().timing(flags == CudaEventFlags::Default).build()
     }
 
+    pub(crate) fn of(handle: EventHandle, timed: bool) -> Self {
+        Self { handle: Arc::new(handle), timed }
+    }
+
     /// Starts from a timed event on the current device.
     pub fn builder() -> CudaEventBuilder {
         CudaEventBuilder { device: None, timing: true, blocking: false }
@@ -182,6 +186,6 @@ impl CudaEventBuilder {
         let gpu =
             self.device.map_or_else(|| Gpu::current(site), |device| Gpu::new(device, site))?;
         let handle = EventHandle::new(gpu, self.timing, self.blocking, site)?;
-        Ok(CudaEvent { handle: Arc::new(handle), timed: self.timing })
+        Ok(CudaEvent::of(handle, self.timing))
     }
 }

@@ -1,7 +1,8 @@
 //! The one thread that wakes tasks when their events finish.
 //!
-//! It polls, because CUDA's host callbacks never run after a device fault and a blocking wait can
-//! watch only one event. With nothing to watch it sleeps.
+//! It polls. CUDA's host callbacks never run after a device fault, a blocking wait can watch only one event,
+//! and on an H100 in a virtual machine both woke 200 to 500 µs late. `pace` says how long it naps between rounds.
+//! With nothing to watch it sleeps.
 
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
@@ -9,16 +10,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::Waker;
 use std::thread;
-use std::time::Duration;
+use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 
+use super::pace::Paces;
 use crate::error::{ErrorKind, Result, Site};
-use crate::raw::cuda::{EventHandle, Gpu};
+use crate::raw::cuda::EventHandle;
 use crate::raw::{exit, sleep_precisely};
 
-/// Between rounds. It bounds how late a task is woken.
-const NAP: Duration = Duration::from_micros(10);
 /// How many events a round looks at besides the first of each stream.
 const SWEEP: usize = 4;
 const SITE: Site = Site::here("poll");
@@ -33,13 +33,33 @@ pub(super) struct Ticket {
 
 struct Queue {
     waiting: BTreeMap<Ticket, (Arc<EventHandle>, Waker)>,
+    paces: Paces,
     issued: u64,
     has_thread: bool,
 }
 
-static QUEUE: Mutex<Queue> =
-    Mutex::new(Queue { waiting: BTreeMap::new(), issued: 0, has_thread: false });
-static NOT_EMPTY: Condvar = Condvar::new();
+static QUEUE: Mutex<Queue> = Mutex::new(Queue {
+    waiting: BTreeMap::new(),
+    paces: Paces::new(),
+    issued: 0,
+    has_thread: false,
+});
+/// A stream that had nothing to watch has something now.
+static NEWS: Condvar = Condvar::new();
+
+impl Queue {
+    /// The first stream, from this one on, that has something to watch.
+    fn first_from(&self, stream: usize) -> Option<usize> {
+        self.waiting
+            .range(Ticket { stream, ..Ticket::default() }..)
+            .next()
+            .map(|(ticket, _)| ticket.stream)
+    }
+
+    fn streams(&self) -> impl Iterator<Item = usize> {
+        std::iter::successors(self.first_from(0), |stream| self.first_from(stream + 1))
+    }
+}
 
 /// Has `waker` woken, once, when the event is finished or fails.
 pub(super) fn watch(event: Arc<EventHandle>, waker: Waker, site: Site) -> Result<Ticket> {
@@ -54,8 +74,11 @@ pub(super) fn watch(event: Arc<EventHandle>, waker: Waker, site: Site) -> Result
     queue.issued += 1;
     let (stream, record) = event.place();
     let ticket = Ticket { stream, record, serial: queue.issued };
+    if queue.first_from(stream).is_none_or(|first| first != stream) {
+        queue.paces.begin(stream, Instant::now());
+        NEWS.notify_one();
+    }
     queue.waiting.insert(ticket, (event, waker));
-    NOT_EMPTY.notify_one();
     Ok(ticket)
 }
 
@@ -67,9 +90,14 @@ pub(super) fn cancel(ticket: Ticket) {
 
 fn serve() {
     sleep_precisely();
-    let mut poller = Poller { swept: Ticket::default(), gpu: None };
+    let mut poller = Poller { swept: Ticket::default() };
     loop {
-        NOT_EMPTY.wait_while(&mut QUEUE.lock(), |queue| queue.waiting.is_empty());
+        let (mut queue, now) = (QUEUE.lock(), Instant::now());
+        match queue.streams().map(|stream| queue.paces.nap(stream, now)).min() {
+            Some(nap) => drop(NEWS.wait_for(&mut queue, nap)),
+            None => NEWS.wait(&mut queue),
+        }
+        drop(queue);
         let running = exit::postpone();
         let finished = poller.round(&mut QUEUE.lock());
         for (_event, waker) in finished {
@@ -77,14 +105,12 @@ fn serve() {
             let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
         }
         drop(running);
-        thread::sleep(NAP);
     }
 }
 
 struct Poller {
     /// Where the sweep has got to.
     swept: Ticket,
-    gpu: Option<Gpu>,
 }
 
 impl Poller {
@@ -95,7 +121,8 @@ impl Poller {
         while let Some((&ticket, (event, _))) =
             queue.waiting.range((Excluded(after), Unbounded)).next()
         {
-            if self.is_finished(event) {
+            if is_finished(event) {
+                queue.paces.finish(ticket.stream, Instant::now());
                 finished.extend(queue.waiting.remove(&ticket));
             } else {
                 after = Ticket { record: u64::MAX, serial: u64::MAX, ..ticket };
@@ -110,19 +137,15 @@ impl Poller {
                 break;
             };
             self.swept = ticket;
-            if self.is_finished(event) {
+            if is_finished(event) {
                 finished.extend(queue.waiting.remove(&ticket));
             }
         }
         finished
     }
+}
 
-    /// A failure counts: the woken task asks again, and gets the error.
-    fn is_finished(&mut self, event: &EventHandle) -> bool {
-        // Otherwise this thread would open a context on the first GPU, whichever is in use.
-        if self.gpu.replace(event.gpu()) != Some(event.gpu()) {
-            let _ = event.gpu().make_current(SITE);
-        }
-        event.peek(SITE).unwrap_or(true)
-    }
+/// A failure counts: the woken task asks again, and gets the error.
+fn is_finished(event: &EventHandle) -> bool {
+    event.peek(SITE).unwrap_or(true)
 }

@@ -24,7 +24,7 @@ enum Mailbox<R> {
 
 /// A job's result, which comes once its GPU work is complete: wait for it or await it.
 ///
-/// Dropping it does not cancel the job.
+/// Dropping it cancels the job only if the worker was [built to](super::WorkerBuilder::cancel_on_drop).
 #[must_use = "the job's result, or its error, is lost unless it is waited for"]
 pub struct Reply<R> {
     mailbox: Arc<Mutex<Mailbox<R>>>,
@@ -40,6 +40,11 @@ pub(super) fn reply<R>(site: Site) -> (Responder<R>, Reply<R>) {
 }
 
 impl<R> Responder<R> {
+    /// Whether the reply has been dropped.
+    pub fn is_abandoned(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
+    }
+
     pub fn send(self, result: Result<R>, finished: Completion) {
         let before = std::mem::replace(&mut *self.0.lock(), Mailbox::Full((result, finished)));
         if let Mailbox::Empty(Some(waker)) = before {

@@ -61,8 +61,12 @@ impl CudaStream {
     #[track_caller]
     pub fn current(device: Device) -> Result<Self> {
         let site = Site::here("CudaStream::current");
-        let id = StreamId::current(Gpu::new(device, site)?, site)?;
-        Ok(Self { id, lease: pool::share(id) })
+        StreamId::current(Gpu::new(device, site)?, site).map(Self::sharing)
+    }
+
+    /// Another handle to a stream that is in use.
+    pub(crate) fn sharing(id: StreamId) -> Self {
+        Self { id, lease: pool::share(id) }
     }
 
     /// The GPU that runs its work.

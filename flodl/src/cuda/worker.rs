@@ -6,9 +6,9 @@ use std::thread::{self, JoinHandle};
 
 use async_channel::Sender;
 
-use super::CudaStream;
 use super::reply::{Reply, reply};
 use super::worker_thread::{Job, WorkerThread};
+use super::{CudaStream, StreamPriority};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result, Site, ensure};
 use crate::raw::observe::{self, Event};
@@ -67,7 +67,7 @@ struct Thread<S> {
 impl Worker<()> {
     /// Starts from the worker that [`new`](Self::new) makes.
     pub fn builder(device: Device) -> WorkerBuilder {
-        WorkerBuilder { device, queue: 64 }
+        WorkerBuilder { device, queue: 64, priority: StreamPriority::Normal, cancel_on_drop: false }
     }
 }
 
@@ -107,7 +107,8 @@ impl<S: 'static> Worker<S> {
 
     /// Like [`call`](Self::call), but neither a full queue nor the job blocks the executor.
     ///
-    /// If the future is dropped, a job that was already queued still runs.
+    /// If the future is dropped, a job that was already queued still runs, unless the worker
+    /// [cancels](WorkerBuilder::cancel_on_drop) such jobs.
     #[track_caller]
     pub fn call_async<R: Send + 'static>(
         &self,
@@ -176,12 +177,19 @@ impl<S> fmt::Debug for Worker<S> {
 pub struct WorkerBuilder {
     device: Device,
     queue: usize,
+    priority: StreamPriority,
+    cancel_on_drop: bool,
 }
 
 impl WorkerBuilder {
     setters! {
         /// How many jobs may wait to start before senders have to; 64 unless set.
         queue: usize;
+        /// That of its stream, on a GPU; normal unless set.
+        priority: StreamPriority;
+        /// Whether a job is left out if its [`Reply`] or its future is dropped before it starts, as when a request
+        /// has timed out; false unless set. A job that has started always runs to its end.
+        cancel_on_drop: bool;
     }
 
     /// Starts the thread, and waits for it to build its state.
@@ -190,7 +198,8 @@ impl WorkerBuilder {
         self,
         build: impl FnOnce() -> Result<S> + Send + 'static,
     ) -> Result<Worker<S>> {
-        let (site, Self { device, queue }) = (Site::here("Worker::new"), self);
+        let (site, Self { device, queue, priority, cancel_on_drop }) =
+            (Site::here("Worker::new"), self);
         observe::report(site, Event::HostWork("starts a worker"))?;
         ensure!(
             (1..=LARGEST_QUEUE).contains(&queue),
@@ -198,10 +207,14 @@ impl WorkerBuilder {
             InvalidArgument,
             "the queue is {queue}, not 1 to {LARGEST_QUEUE}"
         );
-        let stream = if device.is_cuda() { Some(CudaStream::new(device)?) } else { None };
+        let stream = if device.is_cuda() {
+            Some(CudaStream::with_priority(device, priority)?)
+        } else {
+            None
+        };
         let (jobs, inbox) = async_channel::bounded(queue);
         let (responder, started) = reply(site);
-        let worker = WorkerThread::new(stream);
+        let worker = WorkerThread::new(stream, cancel_on_drop);
         let handle = thread::Builder::new()
             .name("flodl-worker".to_owned())
             .stack_size(8 << 20)

@@ -16,12 +16,13 @@ pub(super) type Job<S> = Box<dyn FnOnce(&mut S, &mut WorkerThread) + Send>;
 /// What the thread has besides the user's state.
 pub(super) struct WorkerThread {
     stream: Option<CudaStream>,
+    cancels_on_drop: bool,
     fault: Option<Error>,
 }
 
 impl WorkerThread {
-    pub fn new(stream: Option<CudaStream>) -> Self {
-        Self { stream, fault: None }
+    pub fn new(stream: Option<CudaStream>, cancels_on_drop: bool) -> Self {
+        Self { stream, cancels_on_drop, fault: None }
     }
 
     pub fn serve<S>(
@@ -58,6 +59,9 @@ impl WorkerThread {
         job: impl FnOnce() -> Result<R>,
     ) {
         let _running = exit::postpone();
+        if self.cancels_on_drop && responder.is_abandoned() {
+            return;
+        }
         if let Some(fault) = &self.fault {
             return responder.send(Err(fault.clone()), Completion::new(Ok(None), site));
         }

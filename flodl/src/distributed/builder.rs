@@ -96,7 +96,8 @@ impl GroupBuilder {
             .then(|| Gpu::new(device, site))
             .transpose()?;
         let properties = gpu.map(|gpu| gpu.properties(site)).transpose()?;
-        let identity = properties.map_or(0, |(_, found)| as_nccl_sees(found.identity));
+        let identity =
+            properties.map_or(0, |(_, found)| as_nccl_sees(found.uuid_start ^ found.uuid_end));
         let mut meeting = Meeting::open(place, timeout, site)?;
         if !self.python_ranks {
             meeting.call_roll()?;

@@ -6,6 +6,7 @@
 //! where each buffer lies, and each loop becomes a `kernel`. None of this needs a GPU or holds a tensor.
 
 mod attention;
+mod cost;
 mod dependencies;
 mod kernel;
 mod layout;
@@ -23,7 +24,7 @@ pub(crate) use kernel::{BOX, KernelSet, Launch, Pointer};
 #[cfg(any(test, feature = "host-machine"))]
 pub(crate) use kernel::{MOST_PARAMETERS, PRELUDE};
 pub(crate) use layout::with_channels_last;
-pub(crate) use memory::{BLOCK, MemoryPlan};
+pub(crate) use memory::{BLOCK, MemoryPlan, blocks};
 pub(crate) use report::Mebibytes;
 pub(crate) use schedule::{MAIN, Step};
 

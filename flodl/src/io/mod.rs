@@ -13,20 +13,19 @@ mod object;
 mod pickle;
 pub(crate) mod pt2;
 mod pytorch;
-mod replace;
 mod safetensors;
 mod shards;
 mod source;
 mod torchscript;
 mod unpickle;
 
+pub(crate) use crate::replace::{Draft, not_written};
 pub use contents::{Contents, LeftOut};
 pub(crate) use element::with_bytes;
 pub use idx::read_idx;
 pub use numpy::{read_npy, write_npy, write_npz};
 pub use object::{Instance, Object};
 pub use pytorch::read_pytorch;
-pub(crate) use replace::{Draft, not_written};
 pub(crate) use safetensors::{Notes, draft as draft_safetensors};
 pub use safetensors::{write_safetensors, write_safetensors_with};
 pub use shards::{write_shards, write_shards_with};
@@ -181,5 +180,16 @@ impl ReadOptions {
     fn place(self, tensor: &Tensor) -> Result<Tensor> {
         let dtype = self.dtype.filter(|_| tensor.dtype().is_floating_point());
         tensor.to(self.device)?.to_dtype(dtype.unwrap_or(tensor.dtype()))
+    }
+}
+
+/// Fails if a key is there twice.
+fn check_keys<T>(named: &[(String, T)], site: Site) -> Result<()> {
+    let mut seen = std::collections::HashSet::new();
+    match named.iter().find(|(key, _)| !seen.insert(key)) {
+        Some((key, _)) => {
+            Err(site.error(crate::ErrorKind::InvalidArgument, format!("{key} is given twice")))
+        }
+        None => Ok(()),
     }
 }

@@ -8,11 +8,12 @@ use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
 
 use super::archive::Archive;
+use super::check_keys;
 use super::contents::{Contents, Readable};
 use super::element::{Stored, with_bytes};
-use super::replace::{check_keys, replace};
 use super::source::{Format, Source};
 use crate::error::{ErrorKind, Result, Site, ensure};
+use crate::replace::replace;
 use crate::{DType, Tensor};
 
 const MAGIC: &[u8] = b"\x93NUMPY";

@@ -10,11 +10,12 @@ use ::safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::{Value, json};
 
 use super::Contents;
+use super::check_keys;
 use super::element::{Stored, with_bytes};
-use super::replace::{Draft, check_keys};
 use super::source::Source;
 use crate::error::{Error, ErrorKind, Result, Site, ensure};
 use crate::raw::observe::{self, Event};
+use crate::replace::Draft;
 use crate::{DType, Tensor};
 
 /// The format's own limit.

@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::replace::{check_keys, replace};
+use super::check_keys;
 use super::source::{Source, without_mark};
 use super::{Contents, Named, Notes, safetensors};
 use crate::Tensor;
 use crate::error::{ErrorKind, Result, Site, ensure};
 use crate::raw::observe::{self, Event};
+use crate::replace::replace;
 
 const INDEX: &str = "model.safetensors.index.json";
 /// In the order in which they are looked for.

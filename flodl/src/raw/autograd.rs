@@ -7,7 +7,7 @@ use flodl_sys::{Status, flodl_pass};
 
 use super::cuda::race;
 use super::status::{Failure, check};
-use super::{Handle, ToValue, loaded, observe};
+use super::{Handle, ToValue, loaded, observe, thread_log};
 use crate::error::{Result, Site, ensure};
 use crate::on_drop::OnDrop;
 
@@ -105,7 +105,8 @@ impl Pass<'_> {
         let pass = flodl_pass { root: root.as_ptr(), gradient: seed, retain_graph, create_graph };
         observe::enter(site);
         // SAFETY: the status comes straight from the shim.
-        match race::around_backward(root, site, || unsafe { Failure::take(call(&pass)) })? {
+        let run = || unsafe { Failure::take(call(&pass)) };
+        match race::around_backward(root, site, || thread_log::around(site.op, false, site, run))? {
             None => Ok(()),
             Some(failure) => Err(failure.into_error(site, &[root.to_value(), gradient.to_value()])),
         }

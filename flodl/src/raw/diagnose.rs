@@ -84,7 +84,18 @@ pub(super) fn explain(failure: Failure, site: Site, args: &[Value<'_>]) -> Error
             message += &format!(" and {} more", tensors.len() - named.len());
         }
     }
+    if let Some(holders) = exhausted_gpu(&failure).and_then(cuda::holders::largest) {
+        message += &format!(". The largest holders of its memory are: {holders}");
+    }
     site.error(kind, message)
+}
+
+/// The index of the GPU whose memory has run out, if that is the failure.
+fn exhausted_gpu(failure: &Failure) -> Option<usize> {
+    failure.message.starts_with("CUDA out of memory").then_some(())?;
+    let named = || failure.message.split_once(" GPU ")?.1.split(' ').next()?.parse().ok();
+    let current = || cuda::Gpu::current(Site::here("memory")).ok().map(cuda::Gpu::index);
+    named().or_else(current)
 }
 
 fn is_fault(failure: &Failure) -> bool {
@@ -124,6 +135,7 @@ fn tidy(failure: &Failure) -> &str {
     if failure.kind == sys::FLODL_ERROR_CUDA {
         text = text.lines().next().unwrap_or_default();
     }
+    text = text.split(" If reserved but unallocated memory is large").next().unwrap_or(text);
     if text.starts_with("[enforce fail") {
         text = text.split_once(". ").map_or(text, |(_, cause)| cause);
     }

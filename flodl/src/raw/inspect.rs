@@ -79,6 +79,12 @@ pub fn next_node() -> u64 {
     unsafe { (loaded().next_node)() }
 }
 
+/// The number of the node that this thread is running, unless that only adds to a leaf's gradient.
+pub fn running_node() -> Option<u64> {
+    // SAFETY: it only reads a variable of this thread.
+    Some(unsafe { (loaded().running_node)() }).filter(|&number| number != u64::MAX)
+}
+
 impl Handle {
     /// Has `hook` called after each node of this tensor's history whose number is `first` or more. It is given
     /// the gradients that the node gave and then those that it got, and has a result for each of the former,

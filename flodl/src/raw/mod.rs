@@ -7,11 +7,13 @@
 
 mod attention;
 mod autograd;
+mod borrowed;
 pub mod c10d;
 mod callback;
 pub mod closure;
 pub mod cuda;
 mod diagnose;
+pub mod dlpack;
 pub mod exit;
 pub mod exposed;
 mod frozen;
@@ -28,6 +30,7 @@ mod storage;
 pub mod supply;
 pub mod switch;
 mod tensor;
+pub mod thread_log;
 pub mod threads;
 mod value;
 mod weak;
@@ -35,8 +38,8 @@ mod weak;
 pub use attention::avoiding_cudnn_attention;
 pub use autograd::Pass;
 pub use flodl_sys::{
-    Unit, cache_folder, end_with_parent, has_nvidia_driver, peak_resident_memory, sleep_precisely,
-    stop_signals,
+    Compilation, Unit, cache_folder, end_with_parent, has_nvidia_driver, peak_resident_memory,
+    sleep_precisely, stop_signals,
 };
 pub use frozen::Frozen;
 pub use generator::{GeneratorHandle, manual_seed};

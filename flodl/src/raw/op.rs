@@ -9,7 +9,9 @@ use flodl_sys::flodl_value;
 use super::inspect::{self, Callee, Operation};
 use super::owned::Results;
 use super::status::{Failure, check};
-use super::{Handle, OpInfo, Owned, Value, View, cuda, library, loaded, observe, slice, supply};
+use super::{
+    Handle, OpInfo, Owned, Value, View, cuda, library, loaded, observe, slice, supply, thread_log,
+};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result, Site};
@@ -152,8 +154,9 @@ unsafe fn call_untyped(
     observe::enter(site);
     let call = loaded().op_call;
     // SAFETY: the values borrow what they point to, and the caller answers for the rest.
-    let failure =
-        unsafe { Failure::take(call(&op.0, args.as_ptr().cast(), args.len(), receive, slot)) };
+    let call =
+        || unsafe { Failure::take(call(&op.0, args.as_ptr().cast(), args.len(), receive, slot)) };
+    let failure = thread_log::around(site.op, false, site, call);
     failure.map_or(Ok(()), |failure| Err(failure.into_error(site, args)))
 }
 

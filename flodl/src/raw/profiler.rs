@@ -8,7 +8,7 @@ use flodl_sys::{self as sys, flodl_activity};
 use parking_lot::Mutex;
 
 use super::status::{Failure, check};
-use super::{library, loaded};
+use super::{library, loaded, thread_log};
 use crate::error::{ErrorKind, Result, Site};
 use crate::on_drop::OnDrop;
 
@@ -19,7 +19,12 @@ pub fn in_range<R>(name: &str, site: Site, body: impl FnOnce() -> R) -> Result<R
     unsafe { check((core.range_begin)(name.as_ptr().cast(), name.len(), &mut range), site) }?;
     // SAFETY: it ends the range above, on the same thread, after any that `body` began.
     let _end = OnDrop(|| unsafe { (core.range_end)(range) });
-    Ok(body())
+    Ok(thread_log::around(name, true, site, body))
+}
+
+/// Whether this thread is being profiled.
+pub(super) fn is_profiling() -> bool {
+    CURRENT.get().is_some()
 }
 
 /// Runs `body`, which waits for a GPU in a way that the profiler would not see.

@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 use flodl_sys::{flodl_form, flodl_storage};
 
 use super::status::check;
-use super::{Handle, Layout, Owned, call_kernel, device_code, find_op, library, loaded};
+use super::{Handle, Layout, Owned, call_kernel, device_code, find_op, library, loaded, observe};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{ErrorKind, Result, Site, ensure};
@@ -66,6 +66,11 @@ impl Form {
     /// The dtype, if the elements are real numbers that mean what their bits say.
     pub fn plain_dtype(&self) -> Option<DType> {
         DType::from_code(self.code).filter(|dtype| !dtype.is_complex() && !self.is_neg)
+    }
+
+    /// Whether its elements are still to be conjugated or negated.
+    pub fn is_lazy(&self) -> bool {
+        self.is_conj || self.is_neg
     }
 
     /// Whether both give the same element at each index.
@@ -169,6 +174,7 @@ impl WeakStorage {
 
     /// Gives a placeholder memory of its own, with any values, under all its tensors.
     pub fn allocate(&self, site: Site) -> Result<()> {
+        observe::name_call(site);
         // SAFETY: this owns a weak count, and no slice of a storage is ever lent out.
         unsafe { check((loaded().placeholder_allocate)(self.0.as_ptr()), site) }
     }

@@ -45,7 +45,7 @@ fn training_on_many_batch_sizes_has_the_bits_of_eager_training() -> Result<()> {
 fn kernels_that_are_compiled_in_the_background_serve_each_shape() -> Result<()> {
     let (function, mut step) =
         (|[x]: [&Tensor; 1]| (x.tanh()? * 3)?.softmax(-1)?.sin()?.sum(0), new_step());
-    for rows in in_turn(3..15, 12) {
+    for rows in in_turn(3..15, 20) {
         let x = Tensor::randn(&[rows, 8], test_opts())?;
         assert_close_within(&step.run([&x], function)?, &function([&x])?, 1e-5, 1e-5);
     }

@@ -325,13 +325,15 @@ impl Kernels for Loaded {
         let words =
             pointers.iter().map(|pointer| address(pointer) as u64).chain(sizes.iter().copied());
         let bindings = Vec::from_iter(
-            words.map(Binding::Bits).chain(maps.iter().map(|map| Binding::Words(map))),
+            words
+                .map(Binding::Bits)
+                .chain(maps.iter().map(|map| Binding::Struct(map.map(Binding::Bits).into()))),
         );
         // SAFETY: from these pointers, the kernel reaches only elements of the operands that were recorded,
         // and each buffer has its size at its address.
         unsafe {
             self.0[&node].launch_bound(
-                [*blocks, 1, 1, *threads, 1, 1, *shared_bytes],
+                &[*blocks, 1, 1, *threads, 1, 1, *shared_bytes],
                 &bindings,
                 site,
             )

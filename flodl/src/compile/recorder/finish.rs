@@ -12,7 +12,7 @@ use crate::compile::log::handed_over;
 use crate::compile::recording::{Input, Interface, NewGradient, OldGradient, Outside, Recording};
 use crate::error::{Result, Site};
 use crate::fusion::program::{BufferId, Operand, Role};
-use crate::profile::RecordedSpans;
+use crate::profile::{RecordedSpans, attribution};
 use crate::raw::{Form, Handle, WeakHandle, WeakStorage};
 use crate::tensor::{Tensor, TensorGroup};
 
@@ -283,6 +283,7 @@ impl Recorder {
             state: self.state,
             device: self.device,
             obstacle: self.obstacle,
+            sources: attribution::with(|attributor| (attributor.id, self.writer.sources)),
         }
     }
 }

@@ -7,6 +7,7 @@ use crate::error::{Result, Site};
 use crate::fusion::program::{
     Arg, Buffer, BufferId, Call, Node, Operand, Program, RngRestore, Role, Work,
 };
+use crate::profile::attribution::{self, Source};
 use crate::raw::switch::Switch;
 use crate::raw::{Form, GeneratorHandle, Handle, OpInfo, Use, Value, View, WeakStorage, aten};
 
@@ -46,6 +47,8 @@ pub(super) struct Writer {
     /// The generators' states that the step has saved, each with its place in [`Program::rng_restores`].
     pub rng_states: Vec<(usize, Handle)>,
     draws: usize,
+    /// For each node, if a model is being traced.
+    pub sources: Vec<Option<Source>>,
 }
 
 impl Writer {
@@ -59,6 +62,7 @@ impl Writer {
             generators,
             rng_states,
             draws: 0,
+            sources: Vec::new(),
         }
     }
 
@@ -196,12 +200,15 @@ impl Writer {
         call.makes = (first_new..self.tracked.len()).collect();
         call.changed().for_each(|buffer| self.tracked[buffer].is_written = true);
         self.draws += usize::from(call.draws());
+        let source = attribution::with(|attributor| attributor.made(results));
         if call.writes_in_place() || call.has_effects() || !call.makes.is_empty() {
             let (operators, position) = (vec![call.stem()], self.program.nodes.len());
+            self.sources.extend(source);
             self.program.nodes.push(Node {
                 work: Work::Call(call),
                 operators,
                 site,
+                origin: position,
                 position,
                 stream,
                 is_replica: false,

@@ -1,12 +1,26 @@
 //! What a kernel can be given.
 
+use std::fmt;
+
+use super::TensorMap;
 use crate::{DType, Tensor, bf16, f16};
 
-/// A tensor for a pointer, `None` for a null one, or a number of the parameter's size and kind. For a
-/// `Parameter` or a `Buffer`, pass `&*weight`. It is sealed.
+/// A tensor for a pointer, `None` for a null one, a number of the parameter's size and kind, [`Fields`] for a
+/// struct, or a [`TensorMap`]. For a `Parameter` or a `Buffer`, pass `&*weight`. It is sealed.
 pub trait Argument: sealed::Sealed {}
 
 impl<T: sealed::Sealed + ?Sized> Argument for T {}
+
+/// A struct that a kernel takes by value, as an argument for each of its fields. An array takes one for each
+/// element, and a nested struct or a vector such as `int2` takes another `Fields`.
+#[derive(Clone, Copy)]
+pub struct Fields<'a>(pub &'a [&'a dyn Argument]);
+
+impl fmt::Debug for Fields<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.0.iter().map(|field| field.given())).finish()
+    }
+}
 
 pub(super) use sealed::Given;
 
@@ -15,6 +29,8 @@ mod sealed {
     pub enum Given<'a> {
         Tensor(&'a crate::Tensor),
         Null,
+        Struct(super::Fields<'a>),
+        Map(super::TensorMap<'a>),
         /// An unsigned integer has the dtype of the signed one.
         Number {
             name: &'static str,
@@ -31,6 +47,18 @@ mod sealed {
 impl sealed::Sealed for Tensor {
     fn given(&self) -> Given<'_> {
         Given::Tensor(self)
+    }
+}
+
+impl sealed::Sealed for Fields<'_> {
+    fn given(&self) -> Given<'_> {
+        Given::Struct(*self)
+    }
+}
+
+impl sealed::Sealed for TensorMap<'_> {
+    fn given(&self) -> Given<'_> {
+        Given::Map(*self)
     }
 }
 

@@ -3,18 +3,18 @@
 use std::collections::HashMap;
 use std::ffi::CString;
 use std::num::NonZero;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::thread;
 
 use parking_lot::Mutex;
 
 use super::cache::Entry;
 use super::signature::{PROBE, Signature, probe_of};
-use super::{Kernel, Loaded};
+use super::{Kernel, Loaded, Resources, headers};
 use crate::error::{ErrorKind, Result, Site, ensure};
 use crate::raw::cuda::Gpu;
 use crate::raw::cuda::kernel::{KernelHandle, compiler};
-use crate::raw::{Unit, cache_folder};
+use crate::raw::{Compilation, Unit, cache_folder};
 use crate::{Device, cuda};
 
 const HEADER: &str = include_str!("flodl.cuh");
@@ -26,7 +26,7 @@ static LOADED: LazyLock<Mutex<HashMap<(KernelBuilder, Device), Kernel>>> =
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct KernelBuilder {
-    pub(super) source: String,
+    pub(super) source: Arc<str>,
     pub(super) name: String,
     pub(super) options: Vec<String>,
 }
@@ -35,6 +35,7 @@ pub(super) struct Compiled {
     cubin: Vec<u8>,
     symbol: CString,
     pub signature: Signature,
+    log: String,
 }
 
 impl KernelBuilder {
@@ -61,9 +62,9 @@ impl KernelBuilder {
             let gpu = Gpu::new(device, site)?;
             let capability = cuda::properties(device)?.compute_capability;
             for (builder, compiled) in Self::compile_all(&missing, capability, site) {
-                let Compiled { cubin, symbol, signature } = compiled?;
+                let Compiled { cubin, symbol, signature, .. } = compiled?;
                 let handle = KernelHandle::load(gpu, cubin.leak(), &symbol, site)?;
-                let loaded = Loaded { name: builder.name.clone(), handle, signature };
+                let loaded = Loaded { builder: builder.clone(), handle, signature };
                 LOADED.lock().entry(key(builder)).or_insert(Kernel(Box::leak(Box::new(loaded))));
             }
         }
@@ -100,9 +101,27 @@ impl KernelBuilder {
         self.compile(capability, Site::here("KernelBuilder::check")).map(drop)
     }
 
+    /// The registers, spills and shared memory that it gets for a compute capability. It needs no GPU either.
+    #[track_caller]
+    pub fn resources(&self, capability: (u32, u32)) -> Result<Resources> {
+        let site = Site::here("KernelBuilder::resources");
+        // What comes from NVRTC's own cache has no log.
+        let verbose = self.clone().option("--ptxas-options=-v").option("--no-cache");
+        let Compiled { symbol, log, .. } = verbose.compile(capability, site)?;
+        let found = Resources::from_log(&log, &symbol.to_string_lossy());
+        found.ok_or_else(|| {
+            site.error(
+                ErrorKind::Compile,
+                format!("the compiler's log does not tell them:\n{log}\n"),
+            )
+        })
+    }
+
     pub(super) fn compile(&self, (major, minor): (u32, u32), site: Site) -> Result<Compiled> {
         let nvrtc = compiler(site)?;
-        let mut options = vec!["--no-source-include".to_owned()];
+        // Unless that is set, a header finds its neighbours, as CUDA's larger ones must.
+        let needs_packed = headers::needs_packed(&self.source);
+        let mut options = Vec::from_iter((!needs_packed).then(|| "--no-source-include".to_owned()));
         for (default, flags) in [
             (format!("-arch=sm_{major}{minor}"), ["-arch", "--gpu-arch"]),
             ("-std=c++20".to_owned(), ["-std", "--std"]),
@@ -113,6 +132,12 @@ impl KernelBuilder {
         }
         options.extend(self.options.iter().cloned());
         options.extend(nvrtc.headers.iter().map(|folder| format!("-I{}", folder.display())));
+        if needs_packed || self.reads_files() {
+            options.push(format!("-I{}", headers::unpacked(nvrtc.packed_headers, site)?.display()));
+        }
+        options.extend(
+            headers::defines_long_long(&self.source).then(|| "-DFLODL_LONG_LONG".to_owned()),
+        );
         let (source, probe) = (format!("{}\n{PROBE}", self.source), probe_of(&self.name));
         let recipe = format!("{:?}", (nvrtc.version, &options, &probe, HEADER, &source));
         let folder = cache_folder().filter(|_| !self.reads_files());
@@ -125,7 +150,8 @@ impl KernelBuilder {
         let failed = |log: &str| {
             site.error(ErrorKind::Compile, format!("{} does not compile:\n{log}\n", self.name))
         };
-        let (cubin, symbols) = match entry.as_ref().and_then(Entry::read) {
+        // The two symbols, and then the log.
+        let (cubin, lines) = match entry.as_ref().and_then(Entry::read) {
             Some(output) => output,
             None => {
                 let options =
@@ -136,30 +162,23 @@ impl KernelBuilder {
                     names: &[&text(&self.name)?, &text(&probe)?],
                     options: &Vec::from_iter(options.iter().map(CString::as_c_str)),
                 };
-                let output = nvrtc.compile(&unit).map_err(|log| failed(&log))?;
+                let Compilation { cubin, symbols, log } =
+                    nvrtc.compile(&unit).map_err(|log| failed(&log))?;
+                let output = (cubin, [symbols, vec![log]].concat());
                 let _ = entry.map(|entry| entry.write(&output));
                 output
             }
         };
         ensure!(!cubin.is_empty(), site, Compile, "the options leave no machine code");
-        let signature = symbols.get(1).and_then(|probe| Signature::from_probe(probe));
+        let signature = lines.get(1).and_then(|probe| Signature::from_probe(probe));
         let signature = signature.ok_or_else(|| failed("its parameters cannot be told"))?;
-        Ok(Compiled { cubin, symbol: text(&symbols[0])?, signature })
+        Ok(Compiled { cubin, symbol: text(&lines[0])?, signature, log: lines[2..].join("\n") })
     }
 
     /// Whether it may include files of the user's, of whose changes the cache would know nothing.
     fn reads_files(&self) -> bool {
         let flags = ["-I", "-include", "--include", "--pre-include"];
-        let mut includes = self.source.lines().filter_map(|line| {
-            Some(
-                line.trim_start()
-                    .strip_prefix('#')?
-                    .trim_start()
-                    .strip_prefix("include")?
-                    .trim_start(),
-            )
-        });
-        includes.any(|file| !file.starts_with('<') || file.starts_with("</"))
+        headers::includes(&self.source).any(|file| !file.starts_with('<') || file.starts_with("</"))
             || self.options.iter().any(|option| flags.iter().any(|flag| option.starts_with(flag)))
     }
 }

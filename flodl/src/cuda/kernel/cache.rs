@@ -8,7 +8,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-/// Machine code, and symbols.
+/// Machine code, and lines of text.
 pub(crate) type Output = (Vec<u8>, Vec<String>);
 
 pub(crate) struct Entry<'a> {

@@ -1,15 +1,21 @@
-// What `#include <flodl.cuh>` gives a kernel. The run-time compiler has no standard library.
+// What `#include <flodl.cuh>` gives a kernel. The host's standard library is not there.
 
 #pragma once
 
 using int8_t = signed char;
 using int16_t = short;
 using int32_t = int;
-using int64_t = long;
 using uint8_t = unsigned char;
 using uint16_t = unsigned short;
 using uint32_t = unsigned int;
+// This is set beside those of CUDA's headers that define these two themselves.
+#ifdef FLODL_LONG_LONG
+using int64_t = long long;
+using uint64_t = unsigned long long;
+#else
+using int64_t = long;
 using uint64_t = unsigned long;
+#endif
 
 namespace flodl {
 
@@ -39,5 +45,10 @@ __device__ T* shared_memory() {
   extern __shared__ __align__(16) unsigned char flodl_shared[];
   return reinterpret_cast<T*>(flodl_shared);
 }
+
+// What `cuda::TensorMap` is passed as. It is laid out as a `CUtensorMap`.
+struct alignas(64) TensorMap {
+  unsigned long long opaque[16];
+};
 
 }  // namespace flodl

@@ -3,15 +3,21 @@
 #![allow(unsafe_code)]
 
 mod argument;
+mod bind;
 mod builder;
 mod cache;
 mod grid;
+mod headers;
+mod resources;
 mod signature;
+mod tensor_map;
 
-pub use argument::Argument;
+pub use argument::{Argument, Fields};
 pub use builder::KernelBuilder;
 pub(crate) use cache::Entry as CacheEntry;
 pub use grid::Grid;
+pub use resources::{Occupancy, Resources};
+pub use tensor_map::TensorMap;
 
 use std::fmt;
 
@@ -28,7 +34,7 @@ use signature::Signature;
 pub struct Kernel(&'static Loaded);
 
 struct Loaded {
-    name: String,
+    builder: KernelBuilder,
     handle: KernelHandle,
     signature: Signature,
 }
@@ -44,12 +50,37 @@ impl Kernel {
 
     /// Starts from the kernel that [`new`](Self::new) makes.
     pub fn builder(source: &str, name: &str) -> KernelBuilder {
-        KernelBuilder { source: source.to_owned(), name: name.to_owned(), options: Vec::new() }
+        KernelBuilder { source: source.into(), name: name.to_owned(), options: Vec::new() }
     }
 
     /// Where it runs.
     pub fn device(&self) -> Device {
         self.0.handle.gpu.device()
+    }
+
+    /// Its registers, spills and shared memory. The first call compiles it again.
+    #[track_caller]
+    pub fn resources(&self) -> Result<Resources> {
+        self.0.builder.resources(super::properties(self.device())?.compute_capability)
+    }
+
+    /// How many blocks of `grid` fit on a multiprocessor, for their threads, registers and shared memory.
+    #[track_caller]
+    pub fn occupancy(&self, grid: Grid) -> Result<Occupancy> {
+        const WARP: usize = 32;
+        let (site, handle) = (Site::here("Kernel::occupancy"), &self.0.handle);
+        grid.checked(self.limits(), site)?;
+        let ((threads, shared_bytes), (_, gpu)) = (grid.block(), handle.gpu.properties(site)?);
+        let blocks = handle.resident_blocks(threads, shared_bytes, site)?;
+        Ok(Occupancy {
+            blocks,
+            share: (blocks * threads.next_multiple_of(WARP)) as f64
+                / f64::from(gpu.threads_per_multiprocessor),
+        })
+    }
+
+    fn limits(&self) -> (usize, usize) {
+        (self.0.handle.limits.most_threads, self.0.handle.limits.most_shared_bytes)
     }
 
     /// Queues the kernel on its GPU's current stream.
@@ -61,16 +92,19 @@ impl Kernel {
     ///
     /// Nothing can check what a kernel does with a pointer, and a GPU can reach other tensors and the
     /// host's pinned memory. With this grid and these arguments, it must stay within each tensor, and
-    /// must not write through a pointer to `const`.
+    /// must not write through a pointer to `const`. No field of a struct that it takes may have an `alignas` of its own.
     #[track_caller]
     pub unsafe fn launch(&self, grid: Grid, arguments: &[&dyn Argument]) -> Result<()> {
-        let (site, Loaded { name, handle, signature }) = (Site::here("Kernel::launch"), self.0);
-        let limits = (handle.limits.most_threads, handle.limits.most_shared_bytes);
-        let checked =
-            || Ok((grid.checked(limits, site)?, signature.bind(arguments, self.device(), site)?));
-        match checked().map_err(|error: crate::Error| error.within(name))? {
+        let (site, Loaded { builder, handle, signature }) = (Site::here("Kernel::launch"), self.0);
+        let checked = || {
+            Ok((
+                grid.checked(self.limits(), site)?,
+                signature.bind(arguments, self.device(), site)?,
+            ))
+        };
+        match checked().map_err(|error: crate::Error| error.within(&builder.name))? {
             // SAFETY: each parameter has a binding of its type, and the caller answers for the rest.
-            (Some(shape), bindings) => unsafe { handle.launch(shape, &bindings, site) },
+            (Some(shape), bindings) => unsafe { handle.launch(&shape, &bindings, site) },
             (None, _) => Ok(()),
         }
     }
@@ -82,7 +116,7 @@ impl Kernel {
     /// As for [`launch`](Self::launch), and each pointer must be to memory that the kernel may use.
     pub(crate) unsafe fn launch_bound(
         &self,
-        shape: [usize; 7],
+        shape: &[usize],
         bindings: &[Binding<'_>],
         site: Site,
     ) -> Result<()> {
@@ -93,7 +127,7 @@ impl Kernel {
 
 impl fmt::Debug for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Kernel({}{} on {})", self.0.name, self.0.signature, self.device())
+        write!(f, "Kernel({}{} on {})", self.0.builder.name, self.0.signature, self.device())
     }
 }
 

@@ -42,11 +42,94 @@ constexpr Code code<const T*> = (code<T> & ~0xf0ULL) | 0x10;
 template <typename T>
 constexpr Code code<T*> = (code<T> & ~0xf0ULL) | 0x20;
 
+#if __cplusplus >= 202002L
+
+// A struct is a code of this kind, those of its fields, and kEnd.
+constexpr Code kStruct = 6, kEnd = 7;
+constexpr int kMostFields = 64, kMostCodes = 128;
+
+struct Codes {
+  Code all[kMostCodes];
+  int count;
+
+  __device__ constexpr void push(Code next) {
+    if (count < kMostCodes) all[count] = next;
+    ++count;
+  }
+};
+
+template <typename T>
+constexpr bool has_fields = false;
+template <typename T>
+  requires(__is_class(T) && __is_aggregate(T) && __is_literal_type(T) && requires { T{}; })
+constexpr bool has_fields<T> = true;
+
+template <typename T>
+__device__ constexpr void describe(Codes& codes);
+
+// It initialises a field of any type, and notes which that is.
+struct Field {
+  Codes* codes;
+
+  template <typename T>
+  __device__ constexpr operator T() const {
+    describe<T>(*codes);
+    return T{};
+  }
+};
+
+template <typename T, typename... Fields>
+constexpr bool has_room_for = requires { T{Fields{}...}; };
+
+template <typename T, typename... Fields>
+__device__ constexpr void describe_fields(Codes& codes, Fields... fields) {
+  if constexpr (sizeof...(Fields) > kMostFields) {
+    codes.count += kMostCodes;
+  } else if constexpr (has_room_for<T, Fields..., Field>) {
+    describe_fields<T>(codes, fields..., Field{&codes});
+  } else {
+    static_cast<void>(T{fields...});
+  }
+}
+
+template <typename T>
+__device__ constexpr void describe(Codes& codes) {
+  if constexpr (has_fields<T>) {
+    codes.push(code<T> | kStruct);
+    describe_fields<T>(codes);
+    codes.push(kEnd);
+  } else {
+    codes.push(code<T>);
+  }
+}
+
+// One with too many fields is given as a whole.
+template <typename T>
+__device__ constexpr auto description() {
+  if constexpr (has_fields<T>) {
+    Codes codes{};
+    describe<T>(codes);
+    return codes.count <= kMostCodes ? codes : Codes{{code<T>}, 1};
+  } else {
+    return code<T>;
+  }
+}
+
+template <auto... Descriptions>
+struct List {};
+
+template <typename... Parameters>
+__device__ List<description<Parameters>()...> of(void (*)(Parameters...));
+
+#else  // Fields cannot be told before C++20.
+
 template <Code... Codes>
 struct List {};
 
 template <typename... Parameters>
 __device__ List<code<Parameters>...> of(void (*)(Parameters...));
+
+#endif
 
 template <typename>
 __global__ void probe() {}

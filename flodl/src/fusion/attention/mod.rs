@@ -156,9 +156,10 @@ impl Attention {
         }
         let backward_at = self.gradients.as_ref().map_or(self.forward_at, |gradients| gradients.at);
         for (nodes, at) in halves.iter_mut().zip([self.forward_at, backward_at]) {
-            let Node { site, position, stream, .. } = program.nodes[at];
+            let Node { site, origin, position, stream, .. } = program.nodes[at];
             nodes.iter_mut().for_each(|node| {
-                (node.site, node.position, node.stream) = (site, position, stream)
+                (node.site, node.origin, node.position, node.stream) =
+                    (site, origin, position, stream)
             });
         }
         Some(halves)

@@ -14,6 +14,7 @@ use super::dependencies::with_users;
 use super::program::{Buffer, Node, Program};
 use super::schedule::{self, MAIN, Step};
 use super::{Fusion, Target, Trials, passes};
+use crate::profile::attribution::Block;
 
 /// libtorch's allocator aligns its blocks so, and its kernels may count on that.
 pub(crate) const BLOCK: usize = 512;
@@ -41,6 +42,21 @@ impl MemoryPlan {
         streams.dedup();
         streams
     }
+}
+
+/// What lies in a program's arena, and for how long.
+pub(crate) fn blocks(program: &Program) -> Vec<Block> {
+    let buffers = program.buffers.iter().zip(program.users()).filter_map(|(buffer, users)| {
+        let (first, last) = lifetime(buffer, &users, program.nodes.len())?;
+        Some(Block { bytes: buffer.bytes, first, last, is_workspace: false })
+    });
+    let workspaces = program.nodes.iter().enumerate().map(|(at, node)| Block {
+        bytes: workspace(node),
+        first: at,
+        last: at,
+        is_workspace: true,
+    });
+    buffers.chain(workspaces).collect()
 }
 
 /// If the plan is larger than `limit`, it is the one that a limit of zero gives. So a limit of that size

@@ -155,6 +155,8 @@ pub(crate) struct Node {
     pub operators: Vec<&'static str>,
     /// The call that ran the first of them, and that one's place in the recording.
     pub site: Site,
+    pub origin: usize,
+    /// The place in the recording at which it counts as running, for the spans.
     pub position: usize,
     /// The user's stream that it was given to. Zero is the one on which the step was called.
     pub stream: usize,

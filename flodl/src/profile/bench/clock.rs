@@ -7,6 +7,7 @@
 use std::time::{Duration, Instant};
 
 use super::statistics::Sorted;
+use super::strays;
 use crate::error::Site;
 use crate::raw::cuda::{EventHandle, Gpu, StreamId};
 use crate::{Device, Result, Tensor, cuda};
@@ -97,6 +98,12 @@ impl Clock {
             }
         }
         Ok(None)
+    }
+
+    /// Whether the work uses a stream that the timed one does not wait for.
+    pub fn leaves_work_behind(&self, hold: Hold, work: Work<'_>) -> Result<bool> {
+        let Some(Events { stream, .. }) = &self.gpu else { return Ok(false) };
+        strays::are_left(*stream, hold.unwrap_or(LONGEST_HOLD), self.site, work)
     }
 
     /// What the events add to the time of a kernel between them.

@@ -1,12 +1,19 @@
 //! Timing one kernel, or a few.
 //!
 //! `clock` takes one sample. This file decides how many to take, and `timing` says what they show.
+//! A `sweep` takes many timings, whose `results` can be saved and compared, and `tune` keeps a comparison's winner.
 
 mod clock;
-mod peak;
+pub(super) mod peak;
+mod results;
 mod statistics;
+mod strays;
+mod sweep;
 mod timing;
+mod tune;
 
+pub use results::{Change, Changes, Measurement, Results};
+pub use sweep::Sweep;
 pub use timing::{Compared, Comparison, Rate, Ratio, Timing};
 
 use std::fmt;
@@ -102,7 +109,7 @@ impl Bench {
     /// # Ok::<(), flodl::Error>(())
     /// ```
     pub fn variant<'a, T>(self, name: &str, work: impl FnMut() -> Result<T> + 'a) -> Variants<'a> {
-        Variants { bench: self, names: Vec::new(), works: Vec::new() }.variant(name, work)
+        Variants::new(self).variant(name, work)
     }
 
     /// One sample of each in every round, and the events' own cost.
@@ -117,7 +124,12 @@ impl Bench {
         let clock = Clock::new(self.device, self.flush_l2, site)?;
         let mut series = Vec::new();
         for work in works.iter_mut() {
-            series.push(Series { hold: clock.warm_up(work)?, samples: Vec::new() });
+            let hold = clock.warm_up(work)?;
+            series.push(Series {
+                hold,
+                leaves_work_behind: clock.leaves_work_behind(hold, work)?,
+                samples: Vec::new(),
+            });
         }
         let (overhead, start) = (clock.overhead()?, Instant::now());
         let (count, mut next_look) = (works.len(), ENOUGH_SAMPLES);
@@ -161,13 +173,15 @@ impl Bench {
         let median = seconds.quantile(0.5);
         let saw_work = !self.device.is_cuda() || median > TICK;
         let rate = |(amount, peak)| Rate { per_second: amount / median, peak };
-        let [bandwidth, flops] = ceilings.map(|ceiling| ceiling.filter(|_| saw_work).map(rate));
+        let [bandwidth, flops] = ceilings
+            .map(|ceiling| ceiling.filter(|_| saw_work && !series.leaves_work_behind).map(rate));
         let (is_steady, hides_launches) = (self.is_steady(&seconds), series.hides_launches());
         Timing {
             device: self.device,
             is_steady,
             hides_launches,
             saw_work,
+            leaves_work_behind: series.leaves_work_behind,
             bandwidth,
             flops,
             seconds,
@@ -193,6 +207,7 @@ fn whole_rounds(series: &[Series]) -> usize {
 /// The samples of one variant.
 struct Series {
     hold: Hold,
+    leaves_work_behind: bool,
     samples: Vec<Sample>,
 }
 
@@ -222,6 +237,10 @@ pub struct Variants<'a> {
 }
 
 impl<'a> Variants<'a> {
+    fn new(bench: Bench) -> Self {
+        Self { bench, names: Vec::new(), works: Vec::new() }
+    }
+
     /// Adds another.
     pub fn variant<T>(mut self, name: &str, mut work: impl FnMut() -> Result<T> + 'a) -> Self {
         self.names.push(name.to_owned());

@@ -37,7 +37,7 @@ fn best_seconds<T>(device: Device, work: impl FnMut() -> Result<T>) -> Result<f6
 }
 
 /// Bytes read and written in a second, in a copy that no cache holds.
-pub(super) fn bandwidth(device: Device) -> Result<f64> {
+pub(in crate::profile) fn bandwidth(device: Device) -> Result<f64> {
     remembered(device, Ceiling::Bandwidth, || {
         let bytes: usize = match device {
             Device::Cpu => 128 << 20,
@@ -50,7 +50,7 @@ pub(super) fn bandwidth(device: Device) -> Result<f64> {
 }
 
 /// Operations in a second, in a large product of random matrices: zeros take less power.
-pub(super) fn flops(device: Device, dtype: DType, site: Site) -> Result<f64> {
+pub(in crate::profile) fn flops(device: Device, dtype: DType, site: Site) -> Result<f64> {
     ensure!(dtype.is_floating_point(), site, DType, "expected a floating-point dtype; got {dtype}");
     remembered(device, Ceiling::Flops(dtype, backend::is_matmul_tf32()), || {
         let side = if device.is_cuda() { 4096 } else { 512 };

@@ -20,6 +20,9 @@ pub struct Timing {
     /// Whether anything ran on the stream that was timed. If not, there are no rates, and its ratios
     /// are NaN.
     pub saw_work: bool,
+    /// Whether the work left some of itself on another stream, which the timed one did not wait for. The times miss
+    /// that part, so there are no rates.
+    pub leaves_work_behind: bool,
     /// Bytes a second, if [`Bench::bytes`](super::Bench::bytes) was set.
     pub bandwidth: Option<Rate>,
     /// Operations a second, if [`Bench::flops`](super::Bench::flops) was set.
@@ -49,7 +52,7 @@ impl Timing {
     }
 
     /// The rates, and what to know before trusting the figures.
-    fn remarks(&self) -> Vec<String> {
+    pub(super) fn remarks(&self) -> Vec<String> {
         let describe = |(found, unit): (Option<Rate>, &str)| {
             found.map(|found| {
                 format!("{}, {} of peak", rate(found.per_second, unit), percent(found.share()))
@@ -59,6 +62,7 @@ impl Timing {
             (!self.device.is_cuda(), "by the host's clock"),
             (self.device.is_cuda() && !self.hides_launches, "with the time to launch"),
             (!self.saw_work, "nothing ran on the current stream"),
+            (self.leaves_work_behind, "work was left on another stream and is not timed; join it"),
             (!self.is_steady, "not steady"),
         ];
         let rates = [(self.bandwidth, "B"), (self.flops, "FLOP")].into_iter().filter_map(describe);

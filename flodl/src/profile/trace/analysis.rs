@@ -1,12 +1,12 @@
 //! The tables and the figures of a trace.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::panic::Location;
 use std::time::Duration;
 
 use super::intervals::{covered, nesting};
-use super::{Activity, ActivityKind, Trace};
+use super::{Activity, ActivityKind, Trace, costs};
 use crate::text::{Table, grouped, percent, size, time};
 
 /// The totals of one operator. What the operators that it calls do is theirs.
@@ -81,9 +81,24 @@ impl Trace {
         (!transfers.is_zero()).then(|| (transfers + kernels - either).div_duration_f64(transfers))
     }
 
-    /// By operator, with the most time on the GPU first, and then the most on the host.
+    /// The tracing thread's, by operator, with the most time on the GPU first, and then the most on the host.
     pub fn ops(&self) -> Vec<OpRow> {
-        let ops: Vec<_> = self.of_kind(ActivityKind::Op).collect();
+        self.rows_of(ActivityKind::Op, None)
+    }
+
+    /// The names of the workers and loaders' threads that did something.
+    pub fn threads(&self) -> Vec<&str> {
+        let names = self.activities.iter().filter_map(|activity| activity.thread.as_deref());
+        Vec::from_iter(BTreeSet::from_iter(names))
+    }
+
+    /// Like [`ops`](Self::ops), for one of those. Its operations have the names by which they were called.
+    pub fn ops_of(&self, thread: &str) -> Vec<OpRow> {
+        self.rows_of(ActivityKind::Op, Some(thread))
+    }
+
+    fn rows_of(&self, kind: ActivityKind, thread: Option<&str>) -> Vec<OpRow> {
+        let ops: Vec<_> = self.of_kind(kind).filter(|op| op.thread.as_deref() == thread).collect();
         let mut own: Vec<_> = ops.iter().map(|op| op.duration).collect();
         nesting(ops.iter().map(|op| op.start..op.end()), |place, around| {
             if let Some(&caller) = around.last() {
@@ -131,6 +146,16 @@ impl Trace {
         sorted(rows, |row| row.total)
     }
 
+    /// The share of the time of kernels and copies whose [origin](Activity::origin) names a module, if there are any.
+    pub fn attributed_share(&self) -> Option<f64> {
+        let work = || self.activities.iter().filter(|activity| activity.is_gpu_work());
+        let named = work()
+            .filter(|work| work.origin.as_ref().is_some_and(|origin| origin.module.is_some()));
+        let (named, whole): (Duration, Duration) =
+            (named.map(|work| work.duration).sum(), work().map(|work| work.duration).sum());
+        (!whole.is_zero()).then(|| named.div_duration_f64(whole))
+    }
+
     pub(super) fn figures(&self) -> Vec<Figure> {
         let figure = |name, value, remark: &str| Figure { name, value, remark: remark.to_owned() };
         let (Some(idle), Some(reserved)) = (self.idle_share(), self.peak_reserved) else {
@@ -139,9 +164,26 @@ impl Trace {
                 figure("peak memory", size(self.peak_memory), "resident, since the process began"),
             ];
         };
+        let memory = figure(
+            "peak memory",
+            size(reserved),
+            &format!("reserved; {} in tensors and arenas", size(self.peak_memory)),
+        );
         let kernels = grouped(self.of_kind(ActivityKind::Kernel).count());
         let waited = self.time_with(|activity| activity.kind == ActivityKind::Wait);
         let waits = grouped(self.of_kind(ActivityKind::Wait).count());
+        if let Some(share) = self.attributed_share().filter(|_| !self.costs.is_empty()) {
+            let (total, to_gain) = (
+                self.costs.iter().map(|row| row.total).sum(),
+                self.costs.iter().map(|row| row.to_gain()).sum(),
+            );
+            return vec![
+                figure("compiled kernels", time(total), &format!("{kernels}, launched one by one")),
+                figure("to gain", time(to_gain), "if each ran at the device's limit"),
+                figure("with a module", percent(share), "of the GPU's work"),
+                memory,
+            ];
+        }
         vec![
             figure("traced", time(self.duration), &format!("{kernels} kernels")),
             figure("GPU idle", percent(idle), "no kernel and no copy running"),
@@ -155,11 +197,7 @@ impl Trace {
                 percent(waited.div_duration_f64(self.duration)),
                 &format!("waits for the GPU: {waits}"),
             ),
-            figure(
-                "peak memory",
-                size(reserved),
-                &format!("reserved; {} in tensors and arenas", size(self.peak_memory)),
-            ),
+            memory,
         ]
     }
 
@@ -193,6 +231,7 @@ impl Trace {
             false => &["operator", ">calls", ">own time", ">share"],
         };
         let mut tables = vec![
+            ("What to speed up", costs::table(&self.costs)),
             ("Spans", self.spans.cells()),
             (
                 "Where the host waited for the GPU",
@@ -210,8 +249,46 @@ impl Trace {
             ),
             ("Operators", Table { headings: op_headings, rows: ops.collect() }),
         ];
+        tables.splice(
+            1..1,
+            self.memory.iter().map(|memory| ("Who holds the memory at its peak", memory.table())),
+        );
+        tables.push(("Workers and loaders", self.table_of_threads()));
         tables.retain(|(_, table)| !table.rows.is_empty());
         tables
+    }
+
+    fn table_of_threads(&self) -> Table {
+        let kinds = [(ActivityKind::HostSpan, "span "), (ActivityKind::Op, "")];
+        let each = self.threads().into_iter().flat_map(|thread| {
+            kinds.map(|(kind, word)| (thread, word, self.rows_of(kind, Some(thread))))
+        });
+        let mut rows =
+            Vec::from_iter(each.flat_map(|(thread, word, rows)| {
+                rows.into_iter().map(move |row| (thread, word, row))
+            }));
+        rows.sort_by_key(|(.., row)| Reverse(row.host.max(row.gpu)));
+        let cells = |(thread, word, OpRow { name, calls, host, gpu }): (&str, &str, OpRow)| {
+            vec![
+                format!("{word}{name}"),
+                thread.to_owned(),
+                grouped(calls),
+                time(host),
+                time(gpu),
+                percent(host.div_duration_f64(self.duration)),
+            ]
+        };
+        Table {
+            headings: &[
+                "operation",
+                "thread",
+                ">calls",
+                ">on the host",
+                ">on the GPU",
+                ">of the trace",
+            ],
+            rows: rows.into_iter().map(cells).collect(),
+        }
     }
 }
 
@@ -253,6 +330,9 @@ pub(super) mod tests {
             spans: SpanTable { device, rows: Vec::new() },
             device_name: String::new(),
             activities: activities.iter().map(activity).collect(),
+            costs: Vec::new(),
+            limits: Default::default(),
+            memory: None,
         }
     }
 

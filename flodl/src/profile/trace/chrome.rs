@@ -13,10 +13,11 @@ use super::{Activity, ActivityKind, Trace};
 pub(super) fn json(trace: &Trace) -> String {
     let titles: BTreeMap<_, _> = trace.activities.iter().map(Activity::track).collect();
     // The host and the GPU are shown as two processes, and their tracks as threads.
-    let place = |(track, number): (&(ActivityKind, _), usize)| {
-        (*track, (1 + u8::from(track.0 >= ActivityKind::GpuSpan), number))
-    };
-    let places: HashMap<(_, Option<u32>), _> = titles.keys().zip(10..).map(place).collect();
+    let places = titles
+        .keys()
+        .zip(10..)
+        .map(|(track, number)| (*track, (1 + u8::from(track.is_on_gpu), number)));
+    let places: HashMap<_, _> = places.collect();
     let mut events = Vec::new();
     for (pid, name) in [(1, "host"), (2, &trace.device_name)] {
         events.push(
@@ -54,8 +55,11 @@ pub(super) fn json(trace: &Trace) -> String {
         if let Some(location) = activity.location {
             slice["args"] = json!({ "line": location.to_string() });
         }
+        if let Some(origin) = &activity.origin {
+            slice["args"] = json!({ "from": origin.to_string() });
+        }
         if activity.start != whole.start {
-            slice["args"] = json!({ "whole duration (µs)": microseconds(whole.duration) });
+            slice["args"]["whole duration (µs)"] = microseconds(whole.duration);
         }
         events.push(slice);
         // An arrow from a launch to the first of its work.

@@ -1,15 +1,27 @@
 //! Everything that happened in a stretch of a program.
 //!
 //! `record` runs the profiler and puts what it saw on one clock. `analysis` draws the tables and
-//! shares from that, and `chrome` and `report` write the two kinds of file.
+//! shares from that, and `chrome` and `report` write the two kinds of file. For a model, `attribution` says which
+//! module does what, and so `costs` and `memory` can name it.
 
 mod analysis;
+pub(crate) mod attribution;
 mod chrome;
+mod comparison;
+mod costs;
 mod intervals;
+mod memory;
+mod origin;
+mod plots;
 mod record;
 mod report;
+mod threads;
 
 pub use analysis::{HostWait, KernelRow, OpRow};
+pub use comparison::{Difference, TraceComparison};
+pub use costs::KernelCost;
+pub use memory::{Holder, MemoryProfile};
+pub use origin::{Origin, Phase};
 
 use std::fmt;
 use std::panic::Location;
@@ -17,9 +29,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::SpanTable;
-use crate::Device;
 use crate::error::{ErrorKind, Result, Site};
 use crate::raw::observe::{self, Event};
+use crate::text::Table;
+use crate::{Device, Module};
 use analysis::Figure;
 
 /// A record of operations, kernels, copies and spans, from libtorch's Kineto profiler. It prints as
@@ -48,6 +61,9 @@ pub struct Trace {
     device_name: String,
     /// In the order of their starts, and the longer first.
     activities: Vec<Activity>,
+    costs: Vec<KernelCost>,
+    limits: costs::Limits,
+    memory: Option<MemoryProfile>,
 }
 
 /// What kind of thing an [`Activity`] is.
@@ -89,6 +105,10 @@ pub struct Activity {
     pub stream: Option<u32>,
     /// The line that called flodl, for what the host did.
     pub location: Option<&'static Location<'static>>,
+    /// Such as `worker 1` or `loader 2`, for what such a thread did.
+    pub thread: Option<String>,
+    /// For a compiled step's kernel in the trace [of a model](Trace::of_model), where it comes from.
+    pub origin: Option<Origin>,
     /// The same for an operator and the work that it queued.
     op_id: Option<u64>,
     /// The same for a call into CUDA and the work that it queued.
@@ -104,8 +124,8 @@ impl Activity {
         matches!(self.kind, ActivityKind::Kernel | ActivityKind::Transfer | ActivityKind::Memory)
     }
 
-    /// Where it is drawn, as something to sort by and a title.
-    fn track(&self) -> ((ActivityKind, Option<u32>), String) {
+    /// Where it is drawn, and the title there.
+    fn track(&self) -> (Track<'_>, String) {
         let kind = if self.is_gpu_work() { ActivityKind::Kernel } else { self.kind };
         let title = match (kind, self.stream.unwrap_or(1)) {
             (ActivityKind::HostSpan, _) => "spans".to_owned(),
@@ -116,20 +136,65 @@ impl Activity {
             (ActivityKind::GpuSpan, stream) => format!("spans on the GPU ({stream})"),
             (_, stream) => format!("stream {stream}"),
         };
-        ((kind, self.stream), title)
+        let (is_on_gpu, thread) = (kind >= ActivityKind::GpuSpan, self.thread.as_deref());
+        let title = thread.map_or(title.clone(), |thread| format!("{thread}: {title}"));
+        (Track { is_on_gpu, thread, kind, stream: self.stream }, title)
     }
+}
+
+/// A row of a timeline. They are drawn in this order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Track<'a> {
+    is_on_gpu: bool,
+    thread: Option<&'a str>,
+    kind: ActivityKind,
+    stream: Option<u32>,
 }
 
 impl Trace {
     /// Runs `body` under the profiler, and waits for the device before and after.
     ///
-    /// It sees this thread's operators and spans, and every thread's kernels and copies on `device`.
+    /// It sees the operators and spans of this thread, of workers and of loaders, and every thread's kernels and
+    /// copies on `device`.
     /// A process records one trace at a time. It starts the GPU's peaks of memory afresh.
     #[track_caller]
     pub fn record<T>(device: Device, body: impl FnOnce() -> Result<T>) -> Result<Self> {
         let site = Site::here("Trace::record");
         observe::report(site, Event::HostWork("records a trace"))?;
         record::record(device, site, || body().map(drop))
+    }
+
+    /// Like [`record`](Self::record), and it also finds the [`costs`](Self::costs) of compiled steps' kernels and
+    /// who holds [`memory`](Self::memory), by the modules of `model`.
+    ///
+    /// Compiled steps then launch their kernels one after another, so that each is timed alone, and the first call
+    /// checks its closure. So the timeline and the idle share are not those of a plain run.
+    #[track_caller]
+    pub fn of_model<M: Module + ?Sized, T>(
+        model: &M,
+        device: Device,
+        body: impl FnOnce() -> Result<T>,
+    ) -> Result<Self> {
+        let (site, mut found) = (Site::here("Trace::of_model"), None);
+        observe::report(site, Event::HostWork("records a trace"))?;
+        let mut trace = record::record(device, site, || {
+            found = Some(attribution::follow(model, device, site, || body().map(drop))?);
+            Ok(())
+        })?;
+        let (labels, memory) = found.expect("the body has run");
+        (trace.costs, trace.limits) = costs::measure(&mut trace.activities, &labels, device, site)?;
+        Ok(Self { memory: Some(memory), ..trace })
+    }
+
+    /// The kernels of compiled steps, with the most time to gain first. Only the trace [of a model](Self::of_model)
+    /// has any.
+    pub fn costs(&self) -> &[KernelCost] {
+        &self.costs
+    }
+
+    /// The memory over the steps, for the trace [of a model](Self::of_model).
+    pub fn memory(&self) -> Option<&MemoryProfile> {
+        self.memory.as_ref()
     }
 
     /// All that happened, in order.
@@ -146,7 +211,7 @@ impl Trace {
     /// Writes a page with the timeline and the tables. It needs no other file and no network.
     #[track_caller]
     pub fn save_report(&self, path: impl AsRef<Path>) -> Result<()> {
-        save(path.as_ref(), &report::html(self), Site::here("save_report"))
+        save(path.as_ref(), &report::of_trace(self), Site::here("save_report"))
     }
 }
 
@@ -159,19 +224,28 @@ fn save(path: &Path, text: &str, site: Site) -> Result<()> {
 
 impl fmt::Display for Trace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const HEAD: usize = 10;
-        write!(f, "{}", self.device_name)?;
-        for Figure { name, value, remark } in self.figures() {
-            write!(f, "\n{name:18} {value:>9}  {remark}")?;
-        }
-        for (_, mut table) in self.tables() {
-            let more = table.rows.len().saturating_sub(HEAD);
-            table.rows.truncate(HEAD);
-            write!(f, "\n\n{table}")?;
-            if more > 0 {
-                write!(f, "\nand {more} more")?;
-            }
-        }
-        Ok(())
+        write_summary(f, &self.device_name, self.figures(), self.tables())
     }
+}
+
+fn write_summary(
+    f: &mut fmt::Formatter<'_>,
+    title: &str,
+    figures: Vec<Figure>,
+    tables: Vec<(&str, Table)>,
+) -> fmt::Result {
+    const HEAD: usize = 10;
+    f.write_str(title)?;
+    for Figure { name, value, remark } in figures {
+        write!(f, "\n{name:18} {value:>9}  {remark}")?;
+    }
+    for (_, mut table) in tables {
+        let more = table.rows.len().saturating_sub(HEAD);
+        table.rows.truncate(HEAD);
+        write!(f, "\n\n{table}")?;
+        if more > 0 {
+            write!(f, "\nand {more} more")?;
+        }
+    }
+    Ok(())
 }

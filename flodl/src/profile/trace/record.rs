@@ -4,14 +4,16 @@ use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use super::threads::{self, Launch};
 use super::{Activity, ActivityKind, Trace};
 use crate::error::{ErrorKind, Result, Site};
-use crate::profile::SpanTimer;
 use crate::profile::span::queue::{Finished, Listener, Listening, Stamp};
+use crate::profile::{SpanTimer, device_name};
 use crate::raw::cuda::{Gpu, StreamId};
 use crate::raw::profiler::{self, Activity as Seen, Kind};
+use crate::raw::thread_log;
 use crate::{Device, cuda, raw};
 
 /// The range around all that the trace is of.
@@ -27,13 +29,16 @@ pub(super) fn record(
     let timer = SpanTimer::start(device)?;
     let log = Listening::new(SpanLog::default(), device, site)?;
     drain()?;
+    let mut of_threads = Vec::new();
     let mut seen = profiler::profile(gpu.is_some(), site, || {
         if let Some(gpu) = gpu {
             gpu.reset_peak_memory(site)?;
             lead_in(gpu, site)?;
             log.0.borrow_mut().anchor = Some(anchor(gpu, site)?);
         }
-        profiler::in_range(WINDOW, site, || body().and_then(|()| drain()))??;
+        let window = || (Instant::now(), thread_log::collect(|| body().and_then(|()| drain())));
+        let (origin, (outcome, entries)) = profiler::in_range(WINDOW, site, window)?;
+        of_threads = outcome.map(|()| threads::activities(entries, origin))?;
         // A profiler that stopped early would miss this kernel, and show the rest as idle time.
         gpu.map_or(Ok(()), |gpu| anchor(gpu, site).map(drop))
     })?;
@@ -52,6 +57,16 @@ pub(super) fn record(
         let last_calls = calls.filter(|call| call.start >= window.end);
         let first_calls = Vec::from_iter(first_calls.map(|call| call.id));
         let last_calls = Vec::from_iter(last_calls.map(|call| call.id));
+        let others =
+            seen.iter().filter(|seen| seen.kind == Kind::Api && seen.track != window.track);
+        let launch = |call: &Seen| Launch {
+            track: call.track,
+            start: Duration::from_nanos(call.start.saturating_sub(window.start)),
+            id: call.id,
+        };
+        let owners = threads::owners(&Vec::from_iter(others.map(launch)), &of_threads);
+        seen.iter_mut()
+            .for_each(|seen| seen.op_id = owners.get(&seen.id).copied().unwrap_or(seen.op_id));
         seen.retain(|seen| {
             matches!(seen.kind, Kind::Kernel | Kind::Copy | Kind::Fill)
                 && seen.device == index as i32
@@ -72,6 +87,7 @@ pub(super) fn record(
             }
         }));
     }
+    activities.extend(of_threads);
     activities.sort_by_key(|activity| (activity.start, Reverse(activity.duration)));
 
     let memory = gpu.map(|_| cuda::memory_stats(device)).transpose()?;
@@ -84,8 +100,11 @@ pub(super) fn record(
             .unwrap_or(0),
         peak_reserved: memory.map(|memory| memory.peak_reserved),
         spans,
-        device_name: if gpu.is_some() { cuda::properties(device)?.name } else { "CPU".to_owned() },
+        device_name: device_name(device)?,
         activities,
+        costs: Vec::new(),
+        limits: Default::default(),
+        memory: None,
     })
 }
 
@@ -158,6 +177,8 @@ impl Activity {
             duration,
             stream: None,
             location: None,
+            thread: None,
+            origin: None,
             op_id: None,
             launch_id: None,
         }

@@ -6,33 +6,82 @@ use serde_json::{Value, json};
 
 use super::analysis::{Figure, short_name};
 use super::intervals::nesting;
-use super::{Activity, ActivityKind, Trace};
+use super::{Activity, ActivityKind, Trace, TraceComparison, Track, plots};
 use crate::text::Table;
 
 /// A table's further rows are folded away.
 const ROWS_SHOWN: usize = 10;
 /// Operators that are nested deeper are left off the timeline.
 const DEEPEST_OP: usize = 3;
+/// A table with more columns takes the page's whole width.
+const MOST_COLUMNS_BESIDE: usize = 7;
 
-pub(super) fn html(trace: &Trace) -> String {
+pub(super) fn of_trace(trace: &Trace) -> String {
+    let plots = [
+        (
+            "Roofline",
+            "A dot's area is its time. Red is under half the limit.",
+            plots::roofline(&trace.costs, &trace.limits),
+        ),
+        ("Memory in use", "", trace.memory.as_ref().and_then(plots::memory)),
+    ];
+    let plots = plots.into_iter().filter_map(|(title, hint, svg)| {
+        Some(format!("<section><header><h2>{title}</h2><p>{hint}</p></header>{}</section>\n", svg?))
+    });
+    page(trace, trace.figures(), plots.collect(), &[("Timeline", trace)], trace.tables())
+}
+
+pub(super) fn of_comparison(comparison: &TraceComparison<'_>) -> String {
+    let &TraceComparison { before, after } = comparison;
+    page(
+        after,
+        comparison.figures(),
+        String::new(),
+        &[("Before", before), ("After", after)],
+        comparison.tables(),
+    )
+}
+
+fn page(
+    trace: &Trace,
+    figures: Vec<Figure>,
+    plots: String,
+    timelines: &[(&str, &Trace)],
+    tables: Vec<(&str, Table)>,
+) -> String {
     let figure = |Figure { name, value, remark }| {
         let [name, value, remark] = [name, &value, &remark].map(escaped);
         format!("<div class=figure><h2>{name}</h2><strong>{value}</strong><p>{remark}</p></div>\n")
+    };
+    // In a script element only `<` means anything to HTML.
+    let timelines = timelines.iter().map(|(title, trace)| {
+        format!(
+            include_str!("timeline.html"),
+            title = title,
+            data = timeline(trace).to_string().replace('<', "\\u003c")
+        )
+    });
+    let (timelines, tables) = (
+        String::from_iter(timelines),
+        String::from_iter(tables.iter().map(|(title, table)| section(title, table))),
+    );
+    // The timeline of kernels that were launched one by one says the least.
+    let sections = if trace.costs.is_empty() || plots.is_empty() {
+        [timelines, plots, tables]
+    } else {
+        [plots, tables, timelines]
     };
     format!(
         include_str!("report.html"),
         style = include_str!("report.css"),
         script = include_str!("report.js"),
         device = escaped(&trace.device_name),
-        figures = String::from_iter(trace.figures().into_iter().map(figure)),
-        tables =
-            String::from_iter(trace.tables().iter().map(|(title, table)| section(title, table))),
-        // In a script element only `<` means anything to HTML.
-        timeline = timeline(trace).to_string().replace('<', "\\u003c"),
+        figures = String::from_iter(figures.into_iter().map(figure)),
+        sections = sections.concat(),
     )
 }
 
-fn escaped(text: &str) -> String {
+pub(super) fn escaped(text: &str) -> String {
     let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&quot;")];
     entities.iter().fold(text.to_owned(), |text, (sign, entity)| text.replace(*sign, entity))
 }
@@ -67,8 +116,9 @@ fn section(title: &str, table: &Table) -> String {
         count if count > ROWS_SHOWN => format!("<label><input type=checkbox> all {count}</label>"),
         _ => String::new(),
     };
+    let width = if table.headings.len() > MOST_COLUMNS_BESIDE { " class=wide" } else { "" };
     format!(
-        "<section><header><h2>{title}</h2>{unfold}</header><table><thead><tr>{head}</tr></thead><tbody>\n{rows}</tbody></table></section>\n"
+        "<section{width}><header><h2>{title}</h2>{unfold}</header><table><thead><tr>{head}</tr></thead><tbody>\n{rows}</tbody></table></section>\n"
     )
 }
 
@@ -82,16 +132,17 @@ fn timeline(trace: &Trace) -> Value {
     }
     let (mut labels, mut places) = (Vec::new(), HashMap::new());
     let mut bar = |activity: &Activity| {
-        let Activity { kind, name, location, start, duration, .. } = activity;
-        let place = *places.entry((*kind, name.clone(), *location)).or_insert_with(|| {
+        let Activity { kind, name, location, origin, start, duration, .. } = activity;
+        let line = origin.as_ref().map(ToString::to_string).or(location.map(ToString::to_string));
+        let place = *places.entry((*kind, name.clone(), line.clone())).or_insert_with(|| {
             let name = if activity.is_gpu_work() { short_name(name) } else { name.clone() };
-            labels.push(json!({ "kind": format!("{kind:?}"), "name": name, "line": location.map(ToString::to_string) }));
+            labels.push(json!({ "kind": format!("{kind:?}"), "name": name, "line": line }));
             labels.len() - 1
         });
         json!([start.as_nanos() as u64, duration.as_nanos() as u64, place])
     };
     let mut drawn = Vec::new();
-    for (((kind, _), title), activities) in tracks {
+    for ((Track { kind, is_on_gpu, .. }, title), activities) in tracks {
         let mut rows = Vec::<Vec<Value>>::new();
         nesting(
             activities.iter().map(|activity| activity.start..activity.end()),
@@ -104,7 +155,7 @@ fn timeline(trace: &Trace) -> Value {
                 }
             },
         );
-        drawn.push(json!({ "title": title, "onGpu": kind >= ActivityKind::GpuSpan, "rows": rows }));
+        drawn.push(json!({ "title": title, "onGpu": is_on_gpu, "rows": rows }));
     }
     json!({ "duration": trace.duration.as_nanos() as u64, "labels": labels, "tracks": drawn })
 }

@@ -130,6 +130,11 @@ impl Usage {
     }
 }
 
+/// What a GPU's ranges hold.
+pub(super) fn mapped_bytes(gpu: usize) -> usize {
+    USAGE.try_lock().and_then(|all| Some(all.get(&gpu)?.held)).unwrap_or(0)
+}
+
 impl Gpu {
     /// That of libtorch's allocator and of all address ranges.
     pub fn memory(self, site: Site) -> Result<flodl_memory> {

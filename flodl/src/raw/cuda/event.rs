@@ -21,7 +21,22 @@ pub struct EventHandle {
     /// The stream of the latest record, and that record's number among all. Zero is none.
     stream: AtomicUsize,
     record: AtomicU64,
+    /// What keeps it alive, if another library made it.
+    owner: Option<Owner>,
 }
+
+/// Something of another library's that is only ever dropped.
+pub struct Owner(#[expect(dead_code)] pub Box<dyn Send>);
+
+impl std::fmt::Debug for Owner {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Owner")
+    }
+}
+
+// Nothing can be seen of it, before a panic or after.
+impl std::panic::UnwindSafe for Owner {}
+impl std::panic::RefUnwindSafe for Owner {}
 
 // SAFETY: an event belongs to no thread.
 unsafe impl Send for EventHandle {}
@@ -33,7 +48,15 @@ impl EventHandle {
         let mut pointer = ptr::null_mut();
         // SAFETY: the device exists.
         unsafe { check((gpu.api.event_new)(gpu.index, timed, blocking, &mut pointer), site) }?;
-        Ok(Self { gpu, pointer, stream: 0.into(), record: 0.into() })
+        // SAFETY: the event is new.
+        Ok(unsafe { Self::adopt(gpu, pointer.cast(), None) })
+    }
+
+    /// # Safety
+    ///
+    /// It must be an event of that GPU, which lives as long as `owner`. With none, this destroys it.
+    pub unsafe fn adopt(gpu: Gpu, event: *mut c_void, owner: Option<Owner>) -> Self {
+        Self { gpu, pointer: event.cast(), stream: 0.into(), record: 0.into(), owner }
     }
 
     pub fn gpu(&self) -> Gpu {
@@ -44,8 +67,9 @@ impl EventHandle {
         self.pointer.cast()
     }
 
+    /// Another library may have recorded its own.
     pub fn was_recorded(&self) -> bool {
-        self.record.load(Relaxed) != 0
+        self.record.load(Relaxed) != 0 || self.owner.is_some()
     }
 
     /// Its stream's address, and a number that is lower for events that finish sooner there. That
@@ -102,7 +126,9 @@ impl EventHandle {
     pub fn peek(&self, site: Site) -> Result<bool> {
         let mut complete = false;
         // SAFETY: the event is alive.
-        unsafe { check((self.gpu.api.event_query)(self.pointer, &mut complete), site) }?;
+        unsafe {
+            check((self.gpu.api.event_query)(self.pointer, self.gpu.index, &mut complete), site)
+        }?;
         Ok(complete)
     }
 
@@ -110,7 +136,7 @@ impl EventHandle {
         observe::report(site, Event::HostWork("waits for an event"))?;
         let awaited = Awaited::event(self.pointer.addr());
         // SAFETY: the event is alive.
-        unsafe { check((self.gpu.api.event_synchronize)(self.pointer), site) }?;
+        unsafe { check((self.gpu.api.event_synchronize)(self.pointer, self.gpu.index), site) }?;
         awaited.finished();
         Ok(())
     }
@@ -123,7 +149,7 @@ impl EventHandle {
     pub fn milliseconds_until(&self, end: &Self, site: Site) -> Result<f32> {
         let (measure, mut elapsed) = (self.gpu.api.event_elapsed, 0.0);
         // SAFETY: both events are alive.
-        unsafe { check(measure(self.pointer, end.pointer, &mut elapsed), site) }?;
+        unsafe { check(measure(self.pointer, end.pointer, self.gpu.index, &mut elapsed), site) }?;
         Ok(elapsed)
     }
 }
@@ -131,7 +157,9 @@ impl EventHandle {
 impl Drop for EventHandle {
     fn drop(&mut self) {
         race::event_dropped(self.pointer.addr());
-        // SAFETY: this owns the event. CUDA lets a pending one be destroyed.
-        unsafe { (self.gpu.api.event_free)(self.pointer) };
+        if self.owner.is_none() {
+            // SAFETY: this owns the event. CUDA lets a pending one be destroyed.
+            unsafe { (self.gpu.api.event_free)(self.pointer, self.gpu.index) };
+        }
     }
 }

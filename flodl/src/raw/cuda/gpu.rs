@@ -10,13 +10,13 @@ use flodl_sys::{Cuda, flodl_memory, flodl_properties};
 use parking_lot::Mutex;
 
 use super::race::{self, Awaited};
-use super::{exclude_captures, pinned_pool};
+use super::{exclude_captures, holders, pinned_pool};
 use crate::device::Device;
 use crate::error::{ErrorKind, Result, Site, ensure};
 use crate::on_drop::OnDrop;
 use crate::raw::observe::{self, Event};
 use crate::raw::status::{Failure, check};
-use crate::raw::{Handle, library};
+use crate::raw::{Handle, borrowed, device_from_code, library};
 
 struct Runtime {
     api: &'static Cuda,
@@ -35,7 +35,10 @@ fn runtime(site: Site) -> Result<&'static Runtime> {
         let mut count = 0;
         // SAFETY: it writes one integer.
         match unsafe { Failure::take((api.init)(&mut count)) } {
-            None => Ok(Runtime { api, device_count: count as usize }),
+            None => {
+                holders::start(api);
+                Ok(Runtime { api, device_count: count as usize })
+            }
             Some(failure) => Err(failure.message),
         }
     });
@@ -78,6 +81,7 @@ impl Handle {
     /// Once this tensor is freed, its memory is not reused until the current stream has got there.
     pub fn keep_for_current_stream(&self, site: Site) -> Result<()> {
         let Some(Ok(runtime)) = RUNTIME.get() else { return Ok(()) };
+        borrowed::note_current_stream(self, site)?;
         // SAFETY: the tensor is alive. A storage that threads share had its first call before.
         unsafe { check((runtime.api.keep_for_stream)(self.as_ptr()), site) }
     }
@@ -141,7 +145,9 @@ impl Gpu {
     /// Runs `body` with this device current, and puts the other back even on a panic.
     pub fn scope<R>(self, site: Site, body: impl FnOnce() -> R) -> Result<R> {
         let before = Self::current(site)?;
-        let _restore = OnDrop(|| drop(before.make_current(site)));
+        // SAFETY: the device exists.
+        let _restore =
+            OnDrop(|| drop(unsafe { check((self.api.restore_device)(before.index), site) }));
         self.make_current(site)?;
         Ok(body())
     }
@@ -166,6 +172,19 @@ impl Gpu {
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
         let found = (name.to_string_lossy().into_owned(), properties);
         Ok(KNOWN.lock().entry(self.index).or_insert(found).clone())
+    }
+
+    pub fn uuid(self, site: Site) -> Result<u128> {
+        let (_, found) = self.properties(site)?;
+        Ok(u128::from(found.uuid_start.to_be()) << 64 | u128::from(found.uuid_end.to_be()))
+    }
+
+    /// The device that has the memory at an address. It is the CPU unless some GPU has.
+    pub fn device_of(self, address: usize, site: Site) -> Result<Device> {
+        let mut code = 0;
+        // SAFETY: it only looks the address up.
+        unsafe { check((self.api.device_of)(address, &mut code), site) }?;
+        Ok(device_from_code(code.into()))
     }
 
     pub(super) fn allocators_memory(self, site: Site) -> Result<flodl_memory> {

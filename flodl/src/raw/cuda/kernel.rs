@@ -1,6 +1,7 @@
 //! Compiling, loading and launching a kernel.
 
 use std::ffi::CStr;
+use std::iter::{once, repeat};
 use std::mem::MaybeUninit;
 
 use flodl_sys::{self as sys, Nvrtc, flodl_kernel};
@@ -15,13 +16,46 @@ pub fn compiler(site: Site) -> Result<&'static Nvrtc> {
 }
 
 /// What one parameter of a kernel is given.
+#[derive(Clone)]
 pub enum Binding<'a> {
     /// A number in the low bytes, or zero for a null pointer.
     Bits(u64),
-    /// The bytes of a struct.
-    Words(&'a [u64]),
     Read(&'a Handle),
     Written(&'a Handle),
+    /// One of those three for each eight bytes of a struct.
+    Struct(Vec<Binding<'a>>),
+    /// A tensor map of a tensor that is read or written, with its bits as for `FLODL_ARGUMENT_MAP`.
+    Map(Box<Binding<'a>>, u64),
+}
+
+/// The arguments of the operator `flodl::launch` that the bindings make.
+#[derive(Default)]
+struct Encoded<'a> {
+    read: Vec<&'a Handle>,
+    written: Vec<&'a Handle>,
+    words: Vec<isize>,
+}
+
+impl<'a> Encoded<'a> {
+    fn add(&mut self, binding: &Binding<'a>, flags: i32, map_bits: u64) {
+        let (kind, bits) = match binding {
+            Binding::Bits(bits) => (sys::FLODL_ARGUMENT_NUMBER, *bits),
+            Binding::Read(tensor) => {
+                self.read.push(tensor);
+                (sys::FLODL_ARGUMENT_READ, map_bits)
+            }
+            Binding::Written(tensor) => {
+                self.written.push(tensor);
+                (sys::FLODL_ARGUMENT_WRITTEN, map_bits)
+            }
+            Binding::Struct(words) => {
+                let flags = once(0).chain(repeat(sys::FLODL_ARGUMENT_MORE));
+                return words.iter().zip(flags).for_each(|(word, flags)| self.add(word, flags, 0));
+            }
+            Binding::Map(tensor, bits) => return self.add(tensor, sys::FLODL_ARGUMENT_MAP, *bits),
+        };
+        self.words.extend([(kind | flags) as isize, bits as isize]);
+    }
 }
 
 impl Gpu {
@@ -64,41 +98,46 @@ impl KernelHandle {
         }
     }
 
-    /// `shape` is the blocks and the threads along three axes each, and the dynamic shared memory.
+    /// How many blocks of this size a multiprocessor can run at once.
+    pub fn resident_blocks(
+        &self,
+        threads: usize,
+        shared_bytes: usize,
+        site: Site,
+    ) -> Result<usize> {
+        let (Gpu { api, index }, mut blocks) = (self.gpu, 0);
+        // SAFETY: a kernel is never unloaded.
+        unsafe {
+            check(
+                (api.kernel_occupancy)(
+                    index,
+                    self.limits.handle,
+                    threads,
+                    shared_bytes,
+                    &mut blocks,
+                ),
+                site,
+            )
+        }?;
+        Ok(blocks as usize)
+    }
+
+    /// `shape` is the blocks and the threads along three axes each, and the dynamic shared memory. It may go on
+    /// with the blocks of a cluster along three axes, and one for a cooperative launch or else zero.
     ///
     /// # Safety
     ///
     /// There must be a binding for each parameter, and the kernel must keep within them.
     pub unsafe fn launch(
         &self,
-        shape: [usize; 7],
+        shape: &[usize],
         bindings: &[Binding<'_>],
         site: Site,
     ) -> Result<()> {
         static LAUNCH: Op = Op::new("flodl::launch");
-        let (mut read, mut written, mut words) = (Vec::new(), Vec::new(), Vec::new());
-        for binding in bindings {
-            let (kind, bits) = match *binding {
-                Binding::Bits(bits) => (sys::FLODL_ARGUMENT_NUMBER, bits),
-                Binding::Words(all) => {
-                    let kinds = std::iter::once(sys::FLODL_ARGUMENT_NUMBER)
-                        .chain(std::iter::repeat(sys::FLODL_ARGUMENT_MORE));
-                    words.extend(
-                        kinds.zip(all).flat_map(|(kind, &bits)| [kind as isize, bits as isize]),
-                    );
-                    continue;
-                }
-                Binding::Read(tensor) => {
-                    read.push(tensor);
-                    (sys::FLODL_ARGUMENT_READ, 0)
-                }
-                Binding::Written(tensor) => {
-                    written.push(tensor);
-                    (sys::FLODL_ARGUMENT_WRITTEN, 0)
-                }
-            };
-            words.extend([kind as isize, bits as isize]);
-        }
+        let mut encoded = Encoded::default();
+        bindings.iter().for_each(|binding| encoded.add(binding, 0, 0));
+        let Encoded { read, written, words } = encoded;
         let (device, read, list) =
             (self.gpu.device(), List::of(read), List::of(written.iter().copied()));
         let args: [&dyn ToValue; 6] =

@@ -8,7 +8,7 @@ use flodl_sys::flodl_stream;
 
 use super::race::{self, Awaited};
 use super::{EventHandle, Gpu};
-use crate::error::{Result, Site};
+use crate::error::{Result, Site, ensure};
 use crate::on_drop::OnDrop;
 use crate::raw::observe::{self, Event};
 use crate::raw::status::check;
@@ -33,6 +33,28 @@ impl StreamId {
         // SAFETY: the device exists.
         unsafe { check((gpu.api.stream_new)(gpu.index, high_priority, &mut pointer), site) }?;
         Ok(Self { gpu, pointer })
+    }
+
+    /// # Safety
+    ///
+    /// It must be a stream that is never destroyed, or null for the default one.
+    pub unsafe fn adopt(gpu: Gpu, stream: *mut c_void, site: Site) -> Result<Self> {
+        const LEGACY: usize = 1;
+        const PER_THREAD: usize = 2;
+        ensure!(
+            stream.addr() != PER_THREAD,
+            site,
+            Unsupported,
+            "a per-thread default stream cannot be used from other threads"
+        );
+        if stream.is_null() || stream.addr() == LEGACY {
+            return Ok(Self::default_of(gpu));
+        }
+        let mut index = 0;
+        // SAFETY: as the caller promises.
+        unsafe { check((gpu.api.stream_device)(stream.cast(), &mut index), site) }?;
+        ensure!(index == gpu.index, site, Device, "the stream is of cuda:{index}, not of {gpu:?}");
+        Ok(Self { gpu, pointer: stream.cast() })
     }
 
     pub fn default_of(gpu: Gpu) -> Self {
@@ -93,10 +115,13 @@ impl StreamId {
     pub fn synchronize(self, site: Site) -> Result<()> {
         observe::report(site, Event::HostWork("waits for a stream"))?;
         let awaited = Awaited::streams(|stream| stream == self);
+        self.drain(site).map(|()| awaited.finished())
+    }
+
+    /// A wait for flodl's own ends, from which the race check must not learn an order.
+    pub fn drain(self, site: Site) -> Result<()> {
         // SAFETY: streams are never destroyed.
-        unsafe { check((self.gpu.api.stream_synchronize)(self.gpu.index, self.pointer), site) }?;
-        awaited.finished();
-        Ok(())
+        unsafe { check((self.gpu.api.stream_synchronize)(self.gpu.index, self.pointer), site) }
     }
 
     pub fn wait_event(self, event: &EventHandle, site: Site) -> Result<()> {

@@ -10,7 +10,7 @@ use crate::error::{Error, ErrorKind, Result, Site};
 use crate::raw::observe::{self, Event};
 
 /// Has `write` fill a new file beside `path`, syncs that to the disk and renames it into place.
-pub(super) fn replace(
+pub(crate) fn replace(
     path: &Path,
     site: Site,
     write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>,
@@ -149,15 +149,4 @@ fn prefix_for(target: &Path) -> String {
 pub(crate) fn not_written(error: Error, path: &Path, site: Site) -> Error {
     let message = || format!("cannot write {}: {}", path.display(), error.message());
     if error.kind() == ErrorKind::Io { site.error(ErrorKind::Io, message()) } else { error }
-}
-
-/// Fails if a key is there twice.
-pub(super) fn check_keys<T>(named: &[(String, T)], site: Site) -> Result<()> {
-    let mut seen = std::collections::HashSet::new();
-    match named.iter().find(|(key, _)| !seen.insert(key)) {
-        Some((key, _)) => {
-            Err(site.error(ErrorKind::InvalidArgument, format!("{key} is given twice")))
-        }
-        None => Ok(()),
-    }
 }

@@ -1,0 +1,81 @@
+//! How often the poller looks at a stream.
+//!
+//! A look costs some microseconds of a core, so a wait that has lasted long gets few: it ends at most 2% or 1 ms
+//! late. But a stream's waits tend to repeat, so the looks are frequent again around the time that the last one took.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+const SHORTEST_NAP: Duration = Duration::from_micros(10);
+const LONGEST_NAP: Duration = Duration::from_millis(1);
+/// A nap is at most the wait so far over this.
+const AGE_SHARE: u32 = 48;
+/// And at most the distance from the expected end over this.
+const DISTANCE_SHARE: u32 = 8;
+
+/// By the streams' addresses.
+pub(super) struct Paces(BTreeMap<usize, Pace>);
+
+struct Pace {
+    /// When the wait for the stream's next event began.
+    since: Instant,
+    last_wait: Duration,
+}
+
+impl Paces {
+    pub const fn new() -> Self {
+        Self(BTreeMap::new())
+    }
+
+    pub fn begin(&mut self, stream: usize, now: Instant) {
+        self.0.entry(stream).or_insert(Pace { since: now, last_wait: Duration::ZERO }).since = now;
+    }
+
+    /// An event has finished, and the wait for the stream's next one begins. Those that finish together count as one.
+    pub fn finish(&mut self, stream: usize, now: Instant) {
+        if let Some(pace) = self.0.get_mut(&stream).filter(|pace| now - pace.since >= SHORTEST_NAP)
+        {
+            *pace = Pace { since: now, last_wait: now - pace.since };
+        }
+    }
+
+    pub fn nap(&self, stream: usize, now: Instant) -> Duration {
+        let nap = self.0.get(&stream).map_or(SHORTEST_NAP, |&Pace { since, last_wait }| {
+            ((now - since) / AGE_SHARE).min(last_wait.abs_diff(now - since) / DISTANCE_SHARE)
+        });
+        nap.clamp(SHORTEST_NAP, LONGEST_NAP)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The number of looks, and how late the last is.
+    fn wait(paces: &mut Paces, length: Duration) -> (usize, Duration) {
+        let start = Instant::now();
+        paces.begin(0, start);
+        let (mut looks, mut now) = (0, start);
+        while now < start + length {
+            (looks, now) = (looks + 1, now + paces.nap(0, now));
+        }
+        paces.finish(0, now);
+        (looks, now - (start + length))
+    }
+
+    #[test]
+    fn a_long_wait_takes_few_looks_and_a_repeated_one_ends_promptly() {
+        for length in [300, 2_000, 100_000, 3_000_000].map(Duration::from_micros) {
+            let mut paces = Paces::new();
+            let (looks, late) = wait(&mut paces, length);
+            assert!(late <= (length / AGE_SHARE).clamp(SHORTEST_NAP, LONGEST_NAP), "{late:?}");
+            assert!(looks < 250 + length.as_millis() as usize, "{looks}");
+            wait(&mut paces, length);
+            let (looks, late) = wait(&mut paces, length);
+            assert!(
+                late <= 2 * SHORTEST_NAP && looks < 300 + length.as_millis() as usize,
+                "{late:?}, {looks}"
+            );
+        }
+    }
+}
