@@ -5,6 +5,7 @@ import argparse
 import csv
 import json
 import subprocess
+import sys
 from collections import defaultdict
 
 BYTES = {"dram__bytes.sum": 1}
@@ -21,7 +22,10 @@ def counted(binary: str) -> list[dict[str, float]]:
     """The metrics of each step's kernel. The card's clocks are left as they are."""
     ncu = ["ncu", "--csv", "--print-units", "base", "--clock-control", "none"]
     ncu += ["--nvtx", "--nvtx-include", "counted/", "--metrics", ",".join(BYTES | FLOPS)]
-    lines = subprocess.check_output([*ncu, binary, "--untraced"], text=True).splitlines()
+    run = subprocess.run([*ncu, binary, "--untraced"], stdout=subprocess.PIPE, text=True)
+    if run.returncode != 0:
+        sys.exit(run.stdout)
+    lines = run.stdout.splitlines()
     kernels: dict[str, dict[str, float]] = defaultdict(dict)
     for row in csv.DictReader(line for line in lines if line.startswith('"')):
         kernels[row["ID"]][row["Metric Name"]] = float(row["Metric Value"].replace(",", ""))

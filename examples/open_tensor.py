@@ -5,6 +5,7 @@ It reads the text of each `IpcHandle` from a line of standard input.
 """
 
 import argparse
+import ctypes
 import json
 import socket
 import sys
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 from cuda.bindings import runtime
 
+HANDLE_BYTES = 64
 DTYPES = {"f16": torch.half, "bf16": torch.bfloat16, "f32": torch.float, "f64": torch.double}
 DTYPES |= {"u8": torch.uint8, "i32": torch.int32, "i64": torch.int64, "bool": torch.bool}
 
@@ -31,7 +33,7 @@ def open_tensor(handle: dict[str, Any], waits: bool) -> torch.Tensor:
     uuids = (torch.cuda.get_device_properties(gpu).uuid for gpu in range(torch.cuda.device_count()))
     torch.cuda.set_device([str(uuid).replace("-", "") for uuid in uuids].index(handle["gpu"]))
     memory = runtime.cudaIpcMemHandle_t()
-    memory.reserved = bytes.fromhex(handle["tensor"]["memory"])
+    ctypes.memmove(memory.getPtr(), bytes.fromhex(handle["tensor"]["memory"]), HANDLE_BYTES)
     status, address = runtime.cudaIpcOpenMemHandle(memory, runtime.cudaIpcMemLazyEnablePeerAccess)
     if status != runtime.cudaError_t.cudaSuccess:
         raise RuntimeError(f"cannot open the memory: {status}")

@@ -17,6 +17,7 @@ NOT_OPERATIONS = {
     *("options", "data_ptr", "from_slice", "copy_from_slice", "copy_to_slice", "to_vec", "item"),
     *("empty", "download", "requires_grad", "set_requires_grad", "with_grad", "is_leaf", "grad"),
     *("set_grad", "clear_grad", "backward", "backward_with", "retain_grad", "register_hook"),
+    *("to_dlpack", "from_dlpack", "from_raw_parts"),
 }
 NOT_INITIALISERS = {"skip", "options", "with_options"}
 NOT_LOSSES = {"linear_layers"}

@@ -13,7 +13,7 @@ use crate::stalling::{LEN, MS, assert_all, current, filled};
 use crate::{assert_fails, child};
 
 /// Long enough for another process to open a handle.
-const STALL: Duration = Duration::from_secs(2);
+const STALL: Duration = Duration::from_secs(4);
 
 /// A process to exchange lines with. Dropping it kills it.
 struct Peer(Child, BufReader<ChildStdout>);
@@ -80,7 +80,7 @@ fn another_process_waits_for_the_values_and_is_told_when_they_are_dropped() -> R
     }
     let mut owner = Peer::start(&mut child::again())?;
     filled(0)?.copy()?;
-    let handle = owner.ask("tensor 2")?;
+    let handle = owner.ask(&format!("tensor {}", STALL.as_secs()))?;
     let remote = RemoteTensor::open(&handle)?;
     assert!(!remote.written().query()? && remote.shape() == [2, LEN / 2]);
     assert_fails(remote.written().synchronize_timeout(10 * MS), ErrorKind::NotReady, &[]);

@@ -174,9 +174,8 @@ fn the_peak_is_the_allocators_and_nearly_all_time_has_a_module() -> Result<()> {
 
 #[cuda_test]
 fn running_out_of_memory_names_the_largest_holders() -> Result<()> {
-    let block = || Tensor::zeros(&[64 << 20], test_opts());
-    let (line, kept, freed) =
-        (line!() - 1, [block()?, block()?], Tensor::ones(&[256 << 20], test_opts())?);
+    let (line, block) = (line!(), || Tensor::zeros(&[64 << 20], test_opts()));
+    let (kept, freed) = ([block()?, block()?], Tensor::ones(&[256 << 20], test_opts())?);
     drop(freed);
     let all = cuda::properties(test_device())?.total_memory;
     let named = format!("512 MiB in 2 tensors from `zeros` at {}:{line}", file!());

@@ -137,6 +137,7 @@ fn tuning_picks_the_fastest_that_runs_and_a_later_process_runs_none() -> Result<
 fn work_that_is_left_on_another_stream_is_reported() -> Result<()> {
     let (x, side, bench) =
         (filled(1)?, stream()?, Bench::new(test_device()).time_limit(50 * MS).bytes(1));
+    current()?.synchronize()?;
     let left = bench.run(|| side.scope(|| x.exp()).and(x.tanh()))?;
     assert!(
         left.leaves_work_behind

@@ -118,6 +118,8 @@ impl RemoteEvent {
     #[track_caller]
     pub fn query(&self) -> Result<bool> {
         let site = Site::here("RemoteEvent::query");
+        // CUDA leaves a dead owner's event undefined, and the owner may die during the query.
+        self.handle.check_owner(site)?;
         let is_complete = self.event.query(site);
         self.handle.check_owner(site).and(is_complete)
     }

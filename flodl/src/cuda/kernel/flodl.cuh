@@ -39,10 +39,10 @@ class indices {
   int64_t count_;
 };
 
-// The memory that `Grid::shared_bytes` asks for.
+// The memory that `Grid::shared_bytes` asks for, aligned as a tensor map's copies need it.
 template <typename T>
 __device__ T* shared_memory() {
-  extern __shared__ __align__(16) unsigned char flodl_shared[];
+  extern __shared__ __align__(128) unsigned char flodl_shared[];
   return reinterpret_cast<T*>(flodl_shared);
 }
 

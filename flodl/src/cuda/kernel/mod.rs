@@ -92,7 +92,8 @@ impl Kernel {
     ///
     /// Nothing can check what a kernel does with a pointer, and a GPU can reach other tensors and the
     /// host's pinned memory. With this grid and these arguments, it must stay within each tensor, and
-    /// must not write through a pointer to `const`. No field of a struct that it takes may have an `alignas` of its own.
+    /// must not write through a pointer to `const`. No field of a struct that it takes may be a bit-field, or have an
+    /// `alignas` of its own.
     #[track_caller]
     pub unsafe fn launch(&self, grid: Grid, arguments: &[&dyn Argument]) -> Result<()> {
         let (site, Loaded { builder, handle, signature }) = (Site::here("Kernel::launch"), self.0);

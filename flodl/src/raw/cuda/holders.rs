@@ -12,7 +12,7 @@ use crate::raw::observe::latest_call;
 use crate::raw::status::Failure;
 use crate::text::size;
 
-/// Smaller blocks are not followed, so that small operations pay nothing.
+/// Smaller blocks are not followed, so that small operations take no lock.
 const LEAST_BYTES: usize = 1 << 20;
 const MOST_NAMED: usize = 5;
 
