@@ -12,6 +12,7 @@
 
 mod builder;
 mod checks;
+mod constants;
 mod context;
 mod difference;
 mod executable;

@@ -99,6 +99,7 @@ impl Runtime {
         let mut pairs = call.results.iter().zip(&probe.results);
         let agrees = pairs.all(|(planned, found)| match (planned, found) {
             (Some(planned), Outcome::New(_, form)) => planned.form.reads_as(form),
+            (_, Outcome::Unplaced(_)) => true,
             (planned, _) => planned.is_none(),
         });
         agrees.then_some(probe.workspace)

@@ -3,10 +3,10 @@
 use std::rc::Rc;
 
 use super::executable::{Executable, Job};
-use super::recorder;
 use super::runtime::Runtime;
+use super::{constants, recorder};
 use crate::error::{Result, Site};
-use crate::fusion::program::{Call, Program, Role};
+use crate::fusion::program::{Call, Operand, Program, Role};
 use crate::fusion::{Code, Fragment, Fusion, KernelSet, Target, Trials};
 use crate::raw::{Form, GeneratorHandle, Layout, WeakStorage};
 use crate::{DType, Device, Tensor};
@@ -86,6 +86,10 @@ impl Trials for Chooser {
 
     fn record(&mut self, body: &dyn Fn() -> Result<Vec<Tensor>>) -> Option<Fragment> {
         recorder::fragment(self.runtime(), body, SITE)
+    }
+
+    fn evaluate(&mut self, program: &Program, wanted: &Operand) -> Option<Tensor> {
+        constants::evaluate(program, wanted, SITE).ok()
     }
 
     fn can_time(&self) -> bool {

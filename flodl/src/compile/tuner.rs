@@ -6,12 +6,12 @@ use std::fmt::Write;
 use std::rc::Rc;
 
 use super::executable::Job;
-use super::recorder;
 use super::runtime::Runtime;
+use super::{constants, recorder};
 use crate::cuda::CacheEntry;
 use crate::dtype::DType;
 use crate::error::{Result, Site};
-use crate::fusion::program::Call;
+use crate::fusion::program::{Call, Operand, Program};
 use crate::fusion::{Code, Fragment, KernelSet, Trials};
 use crate::raw::cuda::exclude_draws;
 use crate::raw::{
@@ -38,6 +38,10 @@ impl Trials for Tuner<'_> {
 
     fn record(&mut self, body: &dyn Fn() -> Result<Vec<Tensor>>) -> Option<Fragment> {
         recorder::fragment(self.runtime, body, self.site)
+    }
+
+    fn evaluate(&mut self, program: &Program, wanted: &Operand) -> Option<Tensor> {
+        constants::evaluate(program, wanted, self.site).ok()
     }
 
     fn can_time(&self) -> bool {

@@ -85,6 +85,11 @@ pub(crate) trait Trials {
         None
     }
 
+    /// The value of an operand after a program that needs no input, on the host.
+    fn evaluate(&mut self, _: &Program, _: &Operand) -> Option<Tensor> {
+        None
+    }
+
     fn can_time(&self) -> bool {
         false
     }
@@ -128,6 +133,8 @@ fn fuse(
     passes::drop_dead(program);
     passes::drop_repeated(program);
     if !target.is_exact {
+        passes::add_slices_in_place(program);
+        passes::drop_dead(program);
         layout::improve(program, target, trials);
         passes::drop_repeated(program);
     }
@@ -173,6 +180,7 @@ impl Code {
         let (recorded, mut refusals) = (program.nodes.len(), HashMap::new());
         if fusion == Fusion::On && !target.is_exact {
             attention::fuse(&mut program, &target, trials);
+            attention::drop_constant_masks(&mut program, &target, trials);
         }
         if fusion != Fusion::Off && !target.is_exact {
             lower::seed_dropouts(&mut program, &target);

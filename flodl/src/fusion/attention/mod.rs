@@ -9,6 +9,9 @@
 //! of a program, so libtorch chooses its kernel as it would for the user.
 
 mod find;
+mod masks;
+
+pub(super) use masks::drop_constant_masks;
 
 use std::collections::HashMap;
 

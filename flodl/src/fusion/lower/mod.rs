@@ -22,6 +22,7 @@ mod tiles;
 mod vector;
 
 pub(super) use dropout::seed_dropouts;
+pub(super) use movement::spread_part;
 
 use std::collections::HashMap;
 

@@ -1,10 +1,12 @@
 //! Operators that allocate, fill, copy or convert.
 
+use std::collections::BTreeMap;
+
 use super::signature::wrapped;
 use super::{Rule, Signature};
 use crate::dtype::DType;
 use crate::fusion::loops::{Builder, Loop};
-use crate::fusion::program::{Operand, Program};
+use crate::fusion::program::{Call, Operand, Program};
 use crate::scalar::Scalar;
 
 pub(super) fn rule(name: &str) -> Option<Rule> {
@@ -27,8 +29,7 @@ pub(super) fn rule(name: &str) -> Option<Rule> {
         "repeat" => repeated,
         "roll" => rolled,
         "tril" | "triu" => triangle,
-        "select_backward" => select_backward,
-        "slice_backward" => slice_backward,
+        "select_backward" | "slice_backward" => spread,
         _ => return None,
     })
 }
@@ -149,21 +150,30 @@ fn repeated(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
     Some(vec![builder.finish()])
 }
 
-/// Along one axis, which is two copies.
+/// Each axis that it rolls doubles the number of copies.
 fn rolled(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
-    let (input, result) = (call.tensor("self")?, call.result(0)?);
-    let (&[shift], &[axis]) = (&call.integers("shifts")?[..], &call.integers("dims")?[..]) else {
-        return None;
-    };
-    let axis = wrapped(axis, input.sizes().len())?;
-    let length = input.sizes()[axis];
-    let shift = shift.rem_euclid(length as i64) as usize;
-    let runs = [(0, length - shift, shift), (shift, 0, length - shift)];
-    (runs.into_iter().filter(|&(_, _, count)| count > 0))
-        .map(|(to, from, count)| {
-            copy(&result.sliced(axis, to, count, 1), &input.sliced(axis, from, count, 1))
-        })
-        .collect()
+    const MOST_AXES: usize = 3;
+    let (input, shifts, axes) =
+        (call.tensor("self")?, call.integers("shifts")?, call.integers("dims")?);
+    (shifts.len() == axes.len()).then_some(())?;
+    let mut totals = BTreeMap::new();
+    for (shift, axis) in shifts.into_iter().zip(axes) {
+        let axis = wrapped(axis, input.sizes().len())?;
+        *totals.entry(axis).or_insert(0) += shift.rem_euclid(input.sizes()[axis] as i64) as usize;
+    }
+    (1..=MOST_AXES).contains(&totals.len()).then_some(())?;
+    let mut pieces = vec![(call.result(0)?.clone(), input.clone())];
+    for (axis, total) in totals {
+        let (length, shift) = (input.sizes()[axis], total % input.sizes()[axis]);
+        let runs = [(0, length - shift, shift), (shift, 0, length - shift)];
+        let halves = pieces.iter().flat_map(|(result, input)| {
+            runs.map(|(to, from, count)| {
+                (result.sliced(axis, to, count, 1), input.sliced(axis, from, count, 1))
+            })
+        });
+        pieces = halves.filter(|(result, _)| result.numel() > 0).collect();
+    }
+    pieces.iter().map(|(to, from)| copy(to, from)).collect()
 }
 
 fn triangle(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
@@ -177,21 +187,44 @@ fn triangle(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
     Some(vec![builder.finish()])
 }
 
-/// Zeros, but for the gradient in `part` of the result.
-fn spread(call: &Signature<'_>, part: &Operand) -> Option<Vec<Loop>> {
-    Some(vec![fill(call.result(0)?, Scalar::Int(0))?, copy(part, call.tensor("grad_output")?)?])
+/// Zeros, but for the gradient in a part of the result.
+fn spread(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
+    let whole = call.result(0)?;
+    let (axis, start, length, step) = spread_range(call, whole)?;
+    let rest = [(0, start), (start + length, whole.sizes()[axis].checked_sub(start + length)?)];
+    let zeros = match step {
+        1 => Vec::from_iter(rest.map(|(start, length)| whole.sliced(axis, start, length, 1))),
+        _ => vec![whole.clone()],
+    };
+    let zeros = zeros.iter().filter(|own| own.numel() > 0).map(|own| fill(own, Scalar::Int(0)));
+    zeros.chain([copy(&part_of(call, whole)?, call.tensor("grad_output")?)]).collect()
 }
 
-fn select_backward(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
-    let whole = call.result(0)?;
+/// The axis, the start, the length and the step of that part.
+fn spread_range(call: &Signature<'_>, whole: &Operand) -> Option<(usize, usize, usize, usize)> {
     let axis = call.axis("dim", whole.sizes().len())?;
-    spread(call, &whole.selected(axis, call.axis("index", whole.sizes()[axis])?))
+    if call.name == "select_backward" {
+        return Some((axis, call.axis("index", whole.sizes()[axis])?, 1, 1));
+    }
+    let length = *call.tensor("grad_output")?.sizes().get(axis)?;
+    Some((
+        axis,
+        call.axis("start", whole.sizes()[axis])?,
+        length,
+        call.integer("step")?.try_into().ok()?,
+    ))
 }
 
-fn slice_backward(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
-    let whole = call.result(0)?;
-    let axis = call.axis("dim", whole.sizes().len())?;
-    let (start, length) =
-        (call.axis("start", whole.sizes()[axis])?, *call.tensor("grad_output")?.sizes().get(axis)?);
-    spread(call, &whole.sliced(axis, start, length, call.integer("step")?.try_into().ok()?))
+fn part_of(call: &Signature<'_>, whole: &Operand) -> Option<Operand> {
+    let (axis, start, length, step) = spread_range(call, whole)?;
+    Some(match call.name {
+        "select_backward" => whole.selected(axis, start),
+        _ => whole.sliced(axis, start, length, step),
+    })
+}
+
+/// If the call is the backward pass of a slice, that slice of another tensor of its result's shape.
+pub(in crate::fusion) fn spread_part(call: &Call, whole: &Operand) -> Option<Operand> {
+    matches!(call.stem(), "select_backward" | "slice_backward").then_some(())?;
+    part_of(&Signature::new(call.op, call.args.clone(), call.results.clone()), whole)
 }

@@ -10,6 +10,7 @@ mod overwrite;
 mod recompute;
 mod repeated;
 mod share;
+mod slices;
 mod split;
 
 pub(super) use blocks::take_in_blocks;
@@ -22,6 +23,7 @@ pub(super) use overwrite::overwrite_inputs;
 pub(super) use recompute::recompute;
 pub(super) use repeated::drop_repeated;
 pub(super) use share::share_columns;
+pub(super) use slices::add_slices_in_place;
 pub(super) use split::split_readers;
 
 /// Holding this many bytes for longer is never a reason to leave a rewrite out.

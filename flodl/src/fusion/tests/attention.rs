@@ -5,7 +5,7 @@ use super::{Case, Dice, H100, assert_within, on_each_device, run};
 use crate::error::Result;
 use crate::fusion::Target;
 use crate::raw::aten;
-use crate::{DType, Device, Tensor, autocast, no_grad};
+use crate::{AttentionOptions, DType, Device, Tensor, autocast, no_grad};
 
 const LENGTH: usize = 128;
 const TARGET: Target = Target { launch_bytes: 1 << 12, ..H100 };
@@ -54,6 +54,42 @@ const LEFT: &[(&str, Function)] = forms! { |x|
     scores(x).and_then(|own| attend(&own / 4, x)? + own.mean(..));
 };
 
+fn masked(x: &[Tensor], mask: Result<Tensor>) -> Result<Tensor> {
+    let [query, key, value] = [0, 1, 2].map(|at| x[at].transpose(1, 2));
+    query?.scaled_dot_product_attention(&key?, &value?, AttentionOptions::default().mask(&mask?))
+}
+
+/// How far each key lies before each query.
+fn lags(x: &[Tensor]) -> Result<Tensor> {
+    let places = Tensor::arange(0, LENGTH, 1, x[0].options().dtype(DType::I64))?;
+    places.unsqueeze(1)? - &places
+}
+
+const NEEDLESS_MASKS: &[(&str, Function)] = forms! { |x|
+    masked(x, lags(x)?.ge(0)?.expand(&[2, 1, LENGTH, LENGTH]));
+    masked(x, x[3].detach()?.select(0, 0)?.zeros_like()?.masked_fill(&future(x)?, -1e38));
+    masked(x, lags(x)?.lt(LENGTH));
+    attend((scores(x)? / 4)?.masked_fill(&future(x)?, f64::NEG_INFINITY), x);
+};
+
+const NEEDED_MASKS: &[(&str, Function)] = forms! { |x|
+    masked(x, lags(x)?.ge(-1));
+    masked(x, lags(x)?.le(0));
+    masked(x, lags(x)?.ge(0)?.logical_and(&lags(x)?.lt(LENGTH - 1)?));
+    masked(x, x[3].detach()?.select(0, 0)?.zeros_like()?.masked_fill(&future(x)?, -9));
+    masked(x, (x[3].detach()?.select(0, 0)? * 0)?.masked_fill(&future(x)?, f64::NEG_INFINITY));
+    masked(x, lags(x)?.narrow(0, 0, 1)?.ge(0));
+};
+
+fn has_mask(case: &Case) -> bool {
+    let mut masks = case
+        .fused
+        .program
+        .calls()
+        .filter_map(|call| call.arg("attn_bias").or(call.arg("attn_mask")));
+    masks.any(|mask| mask.as_tensor().is_some())
+}
+
 fn cases(forms: &[(&str, Function)], dtype: DType, device: Device) -> Result<Vec<Case>> {
     forms.iter().map(|(name, form)| case(name, SHAPES, dtype, device, TARGET, *form)).collect()
 }
@@ -73,6 +109,19 @@ on_each_device! {
             assert!(!all[1].calls().contains(&"bmm"), "{}", all[1].fused);
             run(&all)?;
             assert_within(&all, tolerance)?;
+        }
+        Ok(())
+    }
+
+    fn a_mask_goes_only_if_it_is_constant_and_open_or_causal(device) {
+        for (forms, stays) in [(NEEDLESS_MASKS, false), (NEEDED_MASKS, true)] {
+            let all = cases(forms, DType::BF16, device)?;
+            for case in &all {
+                let has_kernel = case.calls().iter().any(|call| call.contains("attention"));
+                assert!(has_kernel && has_mask(case) == stays, "{}: {}", case.name, case.fused);
+            }
+            run(&all)?;
+            assert_within(&all, 3e-2)?;
         }
         Ok(())
     }

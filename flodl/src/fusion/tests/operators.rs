@@ -105,6 +105,8 @@ const POINTWISE: &[(&str, Function)] = functions! { |x, y|
     x.prelu(y)?.glu(-1);
     x.roll(-70, 1)?.tril(2)? + y.roll(0, 0)?.repeat(&[5, 1])?.triu(-1)?;
     x.repeat(&[2, 1, 3]);
+    aten!("roll", x.sin()?, &[3_isize, -1, 130][..], &[-1_isize, 0, -1][..]);
+    (Tensor::cat(&[&(-&x.narrow(1, 60, 4)?)?, &x.narrow(1, 0, 60)?], 1)? * y.sum(..)?)?.sum(..)? + x.cos()? + x.select(0, -1)?;
     HuberLoss::default().delta(0.5).forward(x, &y.expand_as(x)?)? + HuberLoss::default().reduction(Reduction::None).forward(x, &x.sin()?)?;
     binary_cross_entropy_with_logits(&(x * 40)?, &y.expand_as(x)?.detach()?.sigmoid()?);
     BceWithLogitsLoss::default().weight(Some(&y.detach()?)).pos_weight(Some(&y.detach()?.exp()?)).reduction(Reduction::None).forward(x, &x.detach()?.cos()?);
