@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use clap::{Parser, ValueEnum};
 use flodl::cuda;
+use flodl::distributed::Group;
 use flodl::prelude::*;
 use flodl::profile::MemoryProfile;
 use serde_json::{Value, json};
@@ -45,6 +46,9 @@ struct Args {
     /// Runs large linear layers in 8-bit floats
     #[arg(long)]
     fp8: bool,
+    /// Averages the gradients over the ranks that torchrun started. With one, it shows what that costs
+    #[arg(long)]
+    data_parallel: bool,
     /// Takes at least this many steps before it reads the most memory held and the loss
     #[arg(long, value_name = "N", default_value_t = 200)]
     steps: usize,
@@ -114,6 +118,9 @@ fn measure(
         training.compiled = training.compiled.take().map(|step| step.memory_budget(bytes));
     }
     training.is_fp8 = args.fp8;
+    if args.data_parallel {
+        training.join(&Group::builder().device(device).join()?)?;
+    }
     line["parameters"] = json!(training.parameters());
     match args.memory {
         None if args.accuracy => accuracy::measure(training, args.after, &mut line)?,

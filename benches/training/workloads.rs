@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use clap::ValueEnum;
 use flodl::data::{Loader, from_fn};
+use flodl::distributed::{DataParallel, Group};
 use flodl::export::ExportedModel;
 use flodl::io::ReadOptions;
 use flodl::nn::{Layer, cross_entropy};
@@ -203,6 +204,7 @@ pub struct Training {
     precision: DType,
     pub is_fp8: bool,
     pub optimizer: AdamW,
+    parallel: Option<DataParallel>,
     batches: Batches,
     pub compiled: Option<CompiledStep>,
     spans: Spans,
@@ -217,12 +219,18 @@ impl Training {
             optimizer: AdamW::new(model.parameters(), 1e-3)?,
             precision: if device.is_cuda() { precision } else { DType::F32 },
             is_fp8: false,
+            parallel: None,
             model: model.into(),
             batches,
             compiled: (mode != Mode::Eager).then(|| CompiledStep::new().fuse(mode != Mode::Graph)),
             spans,
             timer: (spans == Spans::On).then(|| SpanTimer::start(device)).transpose()?,
         })
+    }
+
+    pub fn join(&mut self, group: &Group) -> Result<()> {
+        self.parallel = Some(DataParallel::new(&*self.model, group)?);
+        Ok(())
     }
 
     pub fn step(&mut self) -> Result<Tensor> {
@@ -234,7 +242,10 @@ impl Training {
             let forward =
                 || cross_entropy(&fp8(self.is_fp8, || self.model.forward(input))?, labels);
             let loss = spans.around("forward", || autocast(self.precision, forward))?;
-            spans.around("backward", || loss.backward())?;
+            spans.around("backward", || match &self.parallel {
+                Some(parallel) => parallel.backward(&loss, labels.numel()),
+                None => loss.backward(),
+            })?;
             spans.around("optimizer", || self.optimizer.step())?;
             Ok(loss)
         };

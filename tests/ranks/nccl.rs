@@ -1,14 +1,18 @@
 //! NCCL, with one rank and with two that share a GPU.
 
-use flodl::distributed::{Backend, DataParallel, Group};
-use flodl::prelude::*;
-use flodl::testing::{assert_close, cuda_test, stall, test_opts};
-use flodl::{CudaStream, Reduce};
+use std::time::Duration;
 
+use flodl::distributed::{Backend, DataParallel, Group};
+use flodl::optim::AdamW;
+use flodl::prelude::*;
+use flodl::testing::{assert_close, assert_close_within, cuda_test, stall, test_device, test_opts};
+use flodl::{CudaStream, ErrorKind, Reduce};
+
+use crate::assert_fails;
 use crate::collectives::check_each;
 use crate::sharded::{self, Model, SHARDINGS};
-use crate::spawn::{on_ranks, on_ranks_with};
-use crate::training::Run;
+use crate::spawn::{on_ranks, on_ranks_with, signal_self, unlaunched};
+use crate::training::{Net, Run, points};
 
 fn on_two_ranks(test: impl FnOnce(&Group) -> Result<()>) -> Result<()> {
     on_ranks_with(&[2], &[("FLODL_SHARE_GPUS", "1")], |group| {
@@ -36,6 +40,69 @@ fn two_ranks_replay_a_data_parallel_step() -> Result<()> {
         assert!(step.eager_reasons().is_empty() && step.stats().replays > 20, "{step:?}");
         run.assert_as_alone(group)
     })
+}
+
+#[cuda_test]
+fn two_ranks_agree_while_one_replays_and_the_other_meets_new_shapes() -> Result<()> {
+    let train = |ranks: Option<&Group>| -> Result<_> {
+        let (net, all, mut step) = (Net::new(0)?, points(20)?, CompiledStep::new());
+        let parallel = ranks
+            .map(|group| DataParallel::new(&net, group))
+            .transpose()?
+            .map(|own| own.bucket_bytes(100));
+        let mut optimizer = AdamW::new(net.parameters(), 1e-2)?;
+        for extra in (0..36).map(|number| 1 + number * number % 7) {
+            let (start, rows) =
+                ranks.map_or((0, 8 + extra), |own| [(0, 8), (8, extra)][own.rank()]);
+            step.run([&all.narrow(0, start, rows)?.copy()?], |[x]| {
+                optimizer.zero_grad();
+                let loss = net.loss(x)?;
+                parallel
+                    .as_ref()
+                    .map_or_else(|| loss.backward(), |own| own.backward(&loss, x.size(0)?))?;
+                optimizer.step()
+            })?;
+        }
+        assert!(step.eager_reasons().is_empty() && step.stats().replays > 8, "{step:?}");
+        Ok(net.parameters())
+    };
+    on_two_ranks(|group| {
+        for (ours, alone) in train(Some(group))?.iter().zip(train(None)?) {
+            assert_close_within(ours, &alone, 0.0, 1e-5);
+        }
+        Ok(())
+    })
+}
+
+/// Rank 1 fails while rank 0's GPU waits for it in a replay.
+fn fail_in_a_replay(how: fn(), words: &str) -> Result<()> {
+    unlaunched(&[(0, 2), (1, 2)], Some(1), |builder| {
+        let group = builder.device(test_device()).timeout(Duration::from_secs(25)).join()?;
+        let (x, mut step) = (Tensor::ones(&[1024], test_opts())?, CompiledStep::new());
+        let mut take = || {
+            step.run([&x], |[x]| group.all_reduce(&x.abs()?, Reduce::Sum)?.sum(..))?.item::<f32>()
+        };
+        for _ in 0..10 {
+            assert_eq!((take()?, group.backend()), (2048.0, Some(Backend::Nccl)));
+        }
+        if group.rank() == 1 {
+            std::thread::sleep(Duration::from_secs(1));
+            how();
+        }
+        assert_fails(take().and_then(|_| take()), ErrorKind::Distributed, &[words]);
+        assert_eq!(x.sum(..)?.item::<f32>()?, 1024.0);
+        Ok(())
+    })
+}
+
+#[cuda_test]
+fn two_ranks_of_which_one_is_killed_in_a_replay() -> Result<()> {
+    fail_in_a_replay(|| signal_self(libc::SIGKILL), "no sign of life from rank 1")
+}
+
+#[cuda_test]
+fn two_ranks_of_which_one_stalls_in_a_replay() -> Result<()> {
+    fail_in_a_replay(|| std::thread::sleep(Duration::from_secs(120)), "rank 1 stalled")
 }
 
 fn train_sharded(group: &Group, is_compiled: bool) -> Result<()> {
@@ -68,7 +135,7 @@ fn each_collective_works_and_is_ordered_on_the_current_stream() -> Result<()> {
         // The first round loads kernels and allocates, which can synchronise.
         for (round, pause) in [(1, 0), (2, 500)] {
             let forked = side.fork(|| {
-                stall(&side, std::time::Duration::from_millis(pause))?;
+                stall(&side, Duration::from_millis(pause))?;
                 x.fill_(round)?;
                 group.all_gather(&x)? + 1
             })?;

@@ -14,6 +14,13 @@ use flodl::{Device, Result, Tensor};
 use crate::child;
 
 const FOLDER: &str = "FLODL_TEST_FOLDER";
+/// With these and a host's name for each, ranks that share a GPU can use NCCL.
+const NCCL_ON_LOOPBACK: [(&str, &str); 4] = [
+    ("NCCL_SOCKET_IFNAME", "lo"),
+    ("NCCL_NET", "Socket"),
+    ("NCCL_IB_DISABLE", "1"),
+    ("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0"),
+];
 
 /// In a rank, the one that its parent gave it.
 pub fn folder() -> PathBuf {
@@ -86,6 +93,8 @@ pub fn unlaunched(
         Ok(command
             .envs(numbers.map(|(name, number)| (name, number.to_string())))
             .env("MASTER_ADDR", "127.0.0.1")
+            .envs(NCCL_ON_LOOPBACK)
+            .env("NCCL_HOSTID", format!("rank{rank}"))
             .spawn()?)
     };
     let mut ranks: Vec<Child> = places.iter().map(start).collect::<Result<_>>()?;

@@ -67,7 +67,7 @@ impl Job {
 
 /// A job in progress. Its nodes may be queued in any order that the plan allows.
 pub(super) struct Run<'a> {
-    job: &'a Job,
+    pub job: &'a Job,
     invoker: Invoker<'a>,
     /// The tensors that calls have made for buffers of the role [`Role::Unplaced`].
     unplaced: HashMap<BufferId, Handle>,

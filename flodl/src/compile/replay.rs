@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use super::context::Context;
 use super::executable::{Executable, Job};
+use super::machine::Graph;
 use super::recording::{Interface, Recording};
 use super::runtime::Runtime;
 use crate::autograd::mode::no_grad;
@@ -214,10 +215,15 @@ impl Replayer {
         // A graph's kernels could not be told apart, and would run side by side.
         let first_label =
             recording.describe_run(&self.executable.code, tensors, machine.arena().len());
-        let may_capture = may_capture && first_label.is_none();
+        let replay = |graph: &dyn Graph| {
+            interface.hooks.iter().try_for_each(|(_, hook)| hook.start())?;
+            graph.replay(marks, site).map(|()| interface.hooks.len())
+        };
         if let Some(graph) = context.graphs.find(&key).filter(|_| first_label.is_none()) {
-            return graph.replay(marks, site).map(|()| 0);
+            return replay(graph);
         }
+        let may_capture =
+            may_capture && first_label.is_none() && self.executable.code.program.fits_in_graphs();
         let fixed = interface.outside.values().map(|outside| (outside.buffer, outside.address));
         let addresses = fixed.chain(bound.iter().map(|bound| (bound.buffer, bound.address)));
         let job = Job {
@@ -231,7 +237,7 @@ impl Replayer {
             match machine.capture(&job, site) {
                 Ok(graph) => {
                     context.log.stats.captures += 1;
-                    return context.graphs.insert(key, graph).replay(marks, site).map(|()| 0);
+                    return replay(context.graphs.insert(key, graph));
                 }
                 Err(failure) => {
                     self.capture_failure = Some(format!("its capture failed: {failure}"))

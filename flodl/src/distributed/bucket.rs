@@ -1,7 +1,7 @@
 //! Many gradients in one vector, so that they travel together.
 
 use crate::error::Result;
-use crate::raw::{Layout, aten};
+use crate::raw::{Layout, Unset, aten};
 use crate::{Parameter, Tensor, TensorOptions};
 
 /// The first is small, so that the network soon has work.
@@ -63,19 +63,16 @@ impl Bucket {
     /// Flagged as if each parameter had a gradient. Each slot must then be written.
     pub fn vector(&self) -> Result<Tensor> {
         let shape = [self.length + self.slots.len()];
-        // Clearing it all is one short kernel on a GPU, and a long pass on the CPU.
-        let vector = if self.options.device.is_cuda() {
-            Tensor::zeros(&shape, self.options)?
-        } else {
-            let vector: Tensor = aten!("empty.memory_format", &shape[..], self.options.dtype)?;
-            for Slot { parameter, layout, .. } in &self.slots {
-                let (end, count) = (layout.offset + parameter.numel(), parameter.numel());
+        let TensorOptions { dtype, device } = self.options;
+        let vector: Tensor = aten!("empty.memory_format", &shape[..], dtype, Unset, device)?;
+        for Slot { parameter, layout, .. } in &self.slots {
+            let (end, count) = (layout.offset + parameter.numel(), parameter.numel());
+            if !count.is_multiple_of(ALIGNMENT) {
                 vector
                     .narrow(0, end as isize, count.next_multiple_of(ALIGNMENT) - count)?
                     .zero_()?;
             }
-            vector
-        };
+        }
         self.used_flags(&vector)?.fill_(1).map(|()| vector)
     }
 

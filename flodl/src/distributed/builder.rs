@@ -120,6 +120,7 @@ impl GroupBuilder {
             splits: 0.into(),
             nccl: Default::default(),
             gloo: Default::default(),
+            unread: Default::default(),
         };
         let mut links = Links { rank, size, gloo, nccl: None, monitor: None, origin, parent: None };
         if self.python_ranks {

@@ -1,7 +1,7 @@
 //! A rank's connections, and the guards around c10d.
 //!
-//! c10d aborts or gives garbage if the ranks' calls differ. So before each, they compare a description of
-//! it, over Gloo. Its threads only ever get tensors that nothing else holds.
+//! c10d aborts or gives garbage if the ranks' calls differ. So each comes after an `agreement`.
+//! Its threads only ever get tensors that nothing else holds.
 
 use std::cell::{Cell, RefCell};
 use std::mem;
@@ -11,15 +11,13 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use super::monitor::Monitor;
-use crate::error::{Error, ErrorKind, Result, Site, ensure};
+use crate::error::{Error, ErrorKind, Result, Site};
 use crate::raw::c10d::{Backend, Collective, Store, Work};
-use crate::raw::observe::{self, Event, ReplayHook};
+use crate::raw::observe;
 use crate::{Device, Tensor, cuda};
 
 /// How often a wait looks for a verdict.
 const POLL: Duration = Duration::from_millis(50);
-/// A note has a number, the checksum of a description, and as much of that as fits.
-const NOTE: usize = 256;
 
 pub(super) struct Links {
     pub rank: usize,
@@ -46,6 +44,8 @@ pub(super) struct Origin {
     pub nccl: Communicators,
     /// Those of all subgroups. They stay open until all ranks leave, since closing one may lose what it has sent.
     pub gloo: Rc<RefCell<Vec<Arc<Backend>>>>,
+    /// The notes of replays, in any of those groups, that have been sent and not yet compared.
+    pub unread: Rc<RefCell<Vec<Pending>>>,
 }
 
 /// NCCL's, of a group and of all its subgroups.
@@ -83,7 +83,7 @@ impl Links {
         site.error(ErrorKind::Distributed, verdict)
     }
 
-    fn check_alive(&self, site: Site) -> Result<()> {
+    pub fn check_alive(&self, site: Site) -> Result<()> {
         let Some(monitor) = &self.monitor else { return Ok(()) };
         if self.nccl.as_ref().is_some_and(|(nccl, _)| nccl.has_failed()) {
             monitor.diagnose("NCCL has failed");
@@ -106,26 +106,6 @@ impl Links {
             parent.give_up(reason);
         } else if let Some(monitor) = self.monitor.as_ref().filter(|_| self.size > 1) {
             monitor.announce(format!("rank {} failed: {reason}", self.rank));
-        }
-    }
-
-    /// Checks that all ranks are about to do `what`, and gives each one's `number`. In a step that is being
-    /// recorded it does so whenever that runs instead, and gives none.
-    pub fn agree(
-        self: &Rc<Self>,
-        what: String,
-        number: u64,
-        on_nccl: bool,
-        site: Site,
-    ) -> Result<Vec<u64>> {
-        let agreement = Rc::new(Agreement { links: self.clone(), what, number, site });
-        let hook: Rc<dyn ReplayHook> = agreement.clone();
-        let on_host = Event::HostWork("uses Gloo, which runs on the host");
-        observe::report(site, if on_nccl { Event::ReplayHook(&hook) } else { on_host })?;
-        if observe::is_deferring() || self.monitor.is_none() {
-            Ok(Vec::new())
-        } else {
-            observe::unseen(|| agreement.reach())
         }
     }
 
@@ -191,18 +171,22 @@ impl Links {
         self.finish(self.start(collective, input, output, site)?, site)
     }
 
-    /// Every rank's bytes, of which all must have as many.
-    pub fn gather_bytes(&self, own: &[u8], site: Site) -> Result<Vec<u8>> {
+    /// Starts to gather every rank's bytes, of which all must have as many.
+    pub fn send_bytes(&self, own: &[u8], site: Site) -> Result<Pending> {
         let own = Tensor::from_slice(own, &[own.len()])?;
         let all = Tensor::zeros(&[self.size * own.numel()], own.options())?;
-        self.run(Collective::AllGather, &own, &all, site)?.to_vec()
+        self.start(Collective::AllGather, &own, &all, site)
+    }
+
+    pub fn gather_bytes(&self, own: &[u8], site: Site) -> Result<Vec<u8>> {
+        self.finish(self.send_bytes(own, site)?, site)?.to_vec()
     }
 }
 
 impl Drop for Links {
     fn drop(&mut self) {
         let site = Site::here("Group::drop");
-        let is_alive = self.check_alive(site).is_ok();
+        let is_alive = self.catch_up(site).is_ok();
         let nccl = self.nccl.as_ref().filter(|_| is_alive);
         let is_idle = nccl.is_some_and(|&(_, device)| cuda::synchronize(device).is_ok());
         let all_have_left =
@@ -213,56 +197,5 @@ impl Drop for Links {
             // They would wait for work that can never finish.
             mem::forget((self.gloo.clone(), self.nccl.clone(), self.origin.gloo.clone()));
         }
-    }
-}
-
-struct Agreement {
-    links: Rc<Links>,
-    what: String,
-    number: u64,
-    site: Site,
-}
-
-impl Agreement {
-    fn reach(&self) -> Result<Vec<u64>> {
-        let Self { links, what, number, site } = self;
-        let mut sum = flate2::Crc::new();
-        sum.update(what.as_bytes());
-        let mut note =
-            [&number.to_le_bytes()[..], &sum.sum().to_le_bytes(), what.as_bytes()].concat();
-        note.resize(NOTE, 0);
-        let notes = links.gather_bytes(&note, *site)?;
-        let notes = Vec::from_iter(notes.chunks(NOTE).filter_map(<[u8]>::split_first_chunk));
-        let text = |rank: usize| String::from_utf8_lossy(&notes[rank].1[4..]).replace('\0', "");
-        let other =
-            notes.iter().position(|(_, description)| *description != notes[0].1).unwrap_or(0);
-        ensure!(
-            other == 0,
-            site,
-            Distributed,
-            "the ranks disagree: rank 0 calls {}, and rank {other} calls {}",
-            text(0),
-            text(other)
-        );
-        Ok(notes.iter().map(|(number, _)| u64::from_le_bytes(**number)).collect())
-    }
-}
-
-impl ReplayHook for Agreement {
-    fn name(&self) -> &str {
-        &self.what
-    }
-
-    fn check(&self) -> Result<()> {
-        self.links.check_alive(self.site)
-    }
-
-    /// A rank that runs the step eagerly may wait for this one's kernels between two of these, so only a
-    /// step's first can come before its work.
-    fn run(&self) -> Result<()> {
-        if self.links.monitor.is_none() {
-            return Ok(());
-        }
-        self.reach().map(drop).inspect_err(|error| self.links.give_up(error.message()))
     }
 }

@@ -2,6 +2,7 @@
 //!
 #![doc = include_str!("../../docs/distributed.md")]
 
+mod agreement;
 mod bucket;
 mod builder;
 mod collectives;

@@ -26,7 +26,7 @@ pub(crate) use kernel::{MOST_PARAMETERS, PRELUDE};
 pub(crate) use layout::with_channels_last;
 pub(crate) use memory::{BLOCK, MemoryPlan, blocks};
 pub(crate) use report::Mebibytes;
-pub(crate) use schedule::{MAIN, Step};
+pub(crate) use schedule::{COLLECTIVES, MAIN, Step, segments};
 
 use std::collections::HashMap;
 

@@ -3,15 +3,17 @@
 //! The longest chain of nodes stays on the main stream, and the others go beside it. Collectives have a
 //! stream to themselves, and so has the work that the user forked.
 
-use super::program::{Call, Kind, Node, Program};
+use std::ops::Range;
+
+use super::program::{Node, Program};
 
 pub(crate) const MAIN: usize = 0;
 /// Calls have only one, since cuBLAS keeps a workspace of up to 32 MiB for each stream that it works on.
 const SIDE_CALLS: usize = 1;
 const SIDE_LOOPS: usize = 2;
-const COLLECTIVES: usize = 3;
+pub(crate) const COLLECTIVES: usize = 3;
 /// The user's streams share these, if there are more.
-const FORKS: std::ops::Range<usize> = 4..STREAMS;
+const FORKS: Range<usize> = 4..STREAMS;
 const STREAMS: usize = 8;
 
 /// What to do for one node, in this order.
@@ -31,6 +33,19 @@ impl Step {
     pub fn essential_stream(&self) -> usize {
         if self.stream < COLLECTIVES { MAIN } else { self.stream }
     }
+
+    pub fn is_collective(&self) -> bool {
+        self.stream == COLLECTIVES
+    }
+}
+
+/// The nodes in runs that can each be a graph, and the collectives one by one. Only a run's first waits for a collective.
+pub(crate) fn segments(steps: &[Step]) -> Vec<Range<usize>> {
+    let starts_one = |&at: &usize| {
+        [at - 1, at].iter().chain(&steps[at].waits).any(|&own| steps[own].is_collective())
+    };
+    let ends = (1..steps.len()).filter(starts_one).chain([steps.len()]);
+    ends.scan(0, |start, end| Some(std::mem::replace(start, end)..end)).collect()
 }
 
 /// For each stream, a position in the program: all of that stream's nodes before it are over.
@@ -86,9 +101,9 @@ pub(super) fn order(
 
 /// The stream of a node that has no choice.
 fn fixed_stream(node: &Node) -> Option<usize> {
-    match node.as_call().map(Call::kind) {
-        Some(Kind::Collective) => Some(COLLECTIVES),
-        _ => Some(FORKS.start + node.stream.checked_sub(1)? % FORKS.len()),
+    match node.is_collective() {
+        true => Some(COLLECTIVES),
+        false => Some(FORKS.start + node.stream.checked_sub(1)? % FORKS.len()),
     }
 }
 

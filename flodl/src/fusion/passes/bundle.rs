@@ -36,8 +36,15 @@ pub fn hoist_and_bundle(program: &mut Program, target: &Target) {
         }
     }
     let (mut starts, mut is_awaited) = (Vec::<Start>::new(), vec![false; program.nodes.len()]);
+    let (is_collective, mut after_collectives) =
+        (|at: &usize| program.nodes[*at].is_collective(), (0, 0));
     for (at, before) in before.into_iter().enumerate() {
-        let (anchor, depth) = before.iter().map(|&earlier| starts[earlier]).max().unwrap_or((0, 0));
+        // Any sooner, the wait for a collective would hold up the work that is meant to hide it.
+        let least = if before.iter().any(is_collective) { after_collectives } else { (0, 0) };
+        let (anchor, depth) = before.iter().map(|&earlier| starts[earlier]).fold(least, Start::max);
+        if is_collective(&at) {
+            after_collectives = (at + 1, 0);
+        }
         let node = &program.nodes[at];
         let moves = allocated[at] <= MOST_BYTES && node.is_movable() && !node.is_replica;
         starts.push(if moves { (anchor, depth + 1) } else { (at + 1, 0) });

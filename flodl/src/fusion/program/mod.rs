@@ -54,6 +54,13 @@ impl Program {
         self.nodes.iter().filter_map(Node::as_call)
     }
 
+    /// Collectives divide a program into several graphs, and one cannot go back to another's random state.
+    pub fn fits_in_graphs(&self) -> bool {
+        self.rng_restores.is_empty()
+            || !self.calls().any(Call::draws)
+            || !self.nodes.iter().any(Node::is_collective)
+    }
+
     /// A new buffer, which nothing outside the program sees.
     pub(super) fn temporary(&mut self, bytes: usize) -> BufferId {
         self.buffers.push(Buffer::new(bytes, Role::Temporary));
@@ -225,6 +232,10 @@ impl Node {
 
     pub fn as_call(&self) -> Option<&Call> {
         if let Work::Call(call) = &self.work { Some(call) } else { None }
+    }
+
+    pub fn is_collective(&self) -> bool {
+        self.as_call().is_some_and(|call| matches!(call.kind(), Kind::Collective))
     }
 
     pub fn loops(&self) -> &[Loop] {

@@ -6,8 +6,8 @@ use std::ops::Range;
 use super::{Case, Dice, H100, SITE, assert_within, run};
 use crate::error::Result;
 use crate::fusion::program::{Arg, Call, Node, Work};
-use crate::fusion::{Code, MAIN};
-use crate::raw::find_op;
+use crate::fusion::{Code, MAIN, segments};
+use crate::raw::{Use, find_op};
 use crate::{DType, Device, Tensor};
 
 /// For each node, all that are over when it starts.
@@ -139,5 +139,34 @@ fn nothing_is_fused_or_moved_across_an_event() -> Result<()> {
     assert_eq!(case.calls(), ["mm", "record_event", "mm"]);
     let finished = finished_before(&case.fused);
     assert_eq!(Vec::from_iter(finished.iter().map(HashSet::len)), [0, 1, 2, 3, 4]);
+    Ok(())
+}
+
+#[test]
+fn a_graph_ends_at_each_collective_and_where_its_result_is_first_needed() -> Result<()> {
+    let x = Dice::new(7).tensor(&[4, 4], DType::F64, Device::Cpu)?;
+    let mut case = Case::new("", Device::Cpu, H100, move || {
+        let first = x.matmul(&x)?;
+        let second = x.matmul(&x.exp()?)?;
+        let last = x.matmul(&x.sin()?)?;
+        Ok(vec![first.tanh()?, second.cos()?, last])
+    })?;
+    assert_eq!(segments(&case.fused.plan.steps).len(), 1);
+    let (nodes, op) = (&mut case.traced.program.nodes, find_op("flodl::collective", SITE)?);
+    for at in [2, 0] {
+        let sum = nodes[at].as_call().unwrap().results[0].clone().unwrap();
+        let tensors = [Use::Read, Use::Write].map(|usage| Arg::Tensor(sum.clone(), usage));
+        let args = [&[0, 0, 0].map(|n| Arg::Number(n.into()))[..], &tensors].concat();
+        nodes.insert(at + 1, nodes[at].with(Work::Call(Call::new(op, args))));
+    }
+    let code = case.traced.fuse(H100);
+    assert_sound(&code);
+    let (steps, all) = (&code.plan.steps, segments(&code.plan.steps));
+    let waits = |at: usize| steps[at].waits.iter().any(|&own| steps[own].is_collective());
+    let collectives = Vec::from_iter((0..steps.len()).filter(|&at| steps[at].is_collective()));
+    assert!(collectives.len() == 2 && collectives.iter().all(|&at| all.contains(&(at..at + 1))));
+    assert!(all.iter().cloned().flatten().eq(0..steps.len()));
+    assert!(!all.iter().flat_map(|own| own.clone().skip(1)).any(waits));
+    assert!((0..steps.len()).find(|&at| waits(at)) > Some(collectives[1]), "{code}");
     Ok(())
 }

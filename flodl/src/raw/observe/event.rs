@@ -59,8 +59,10 @@ pub trait ReplayHook {
     fn name(&self) -> &str;
     /// Fails if the step must not run.
     fn check(&self) -> Result<()>;
-    /// Comes after the step's work has been queued. A step's first hook may also have it before.
+    /// Comes in its place among the step's collectives, and may wait for other ranks.
     fn run(&self) -> Result<()>;
+    /// In place of that, before any of the step's work. It does not wait, and the next `check` says how it went.
+    fn start(&self) -> Result<()>;
 }
 
 /// The way to give an operator's results without running it.

@@ -2,27 +2,29 @@
 
 #![allow(unsafe_code)]
 
+mod graphs;
+
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::collections::btree_map::{BTreeMap, Entry};
+use std::ops::Range;
 
 use flodl_sys::flodl_memory;
 
 use super::trial::{Sandbox, set_up_cublas};
 use super::{BeforeCollective, Graph, Kernels, Loader, Machine, Room};
 use crate::compile::executable::{Job, Run};
-use crate::compile::probe::{Probe, essence};
-use crate::cuda::{self, CudaStream, Kernel, KernelBuilder, PlanHold};
+use crate::compile::probe::Probe;
+use crate::cuda::{self, CudaStream, Kernel, KernelBuilder};
 use crate::device::Device;
 use crate::error::{Result, Site};
 use crate::fusion::program::{Call, Kind};
 use crate::fusion::{BOX, Code, Launch, MAIN, Pointer, Step, Target};
 use crate::raw::cuda::kernel::Binding;
-use crate::raw::cuda::{
-    AddressRange, EventHandle, Gpu, GraphHandle, StreamId, exclude_captures, mark_capture,
-};
+use crate::raw::cuda::{AddressRange, EventHandle, Gpu, StreamId, exclude_captures, mark_capture};
 use crate::raw::switch::Switch;
 use crate::raw::{GeneratorHandle, observe};
+use graphs::CudaGraphs;
 
 /// Before the arena grows by this much, the allocator gives back its cache if that is as large.
 const WORTH_FREEING: usize = 32 << 20;
@@ -99,26 +101,30 @@ impl GpuMachine {
         each.collect()
     }
 
-    /// Forks `streams` from the current one, queues the nodes, and joins them again.
+    /// Forks `streams` from the current one, queues these nodes, and joins them again.
     fn queue(
         &self,
-        job: &Job,
+        run: &mut Run<'_>,
+        range: Range<usize>,
         streams: &BTreeMap<usize, StreamId>,
         mut way: Way<'_>,
         site: Site,
     ) -> Result<()> {
+        let job = run.job;
         let (code, origin) = (&job.executable.code, StreamId::current(self.gpu, site)?);
         streams.values().try_for_each(|stream| stream.wait_stream(origin, site))?;
-        let (mut run, mut signals, mut marks, mut collectives) =
-            (Run::new(job), HashMap::new(), 0, 0);
-        let mut nodes = code.program.nodes.iter().zip(&code.plan.steps).enumerate();
+        let (mut signals, mut collectives) = (HashMap::new(), 0);
+        let mut marks: usize = code.plan.steps[..range.start].iter().map(|step| step.marks).sum();
+        let mut nodes =
+            range.clone().map(|at| (at, (&code.program.nodes[at], &code.plan.steps[at])));
         let queued = observe::unhooked(|| {
             nodes.try_for_each(|(at, (node, step))| {
                 let (stream, site) = (streams[&way.stream_of(step)], node.site);
                 (marks..marks + step.marks)
                     .try_for_each(|mark| way.mark(mark, streams[&MAIN], site))?;
                 marks += step.marks;
-                let mut waits = step.waits.iter().filter(|_| streams.len() > 1);
+                let mut waits =
+                    step.waits.iter().filter(|own| streams.len() > 1 && range.contains(own));
                 waits.try_for_each(|earlier| stream.wait_event(&signals[earlier], site))?;
                 match (node.as_call().map(Call::kind), &mut way) {
                     (Some(Kind::EventRecord { event, .. }), way) => {
@@ -142,7 +148,10 @@ impl GpuMachine {
         });
         let joined = streams.values().try_for_each(|&stream| origin.wait_stream(stream, site));
         queued.and(joined)?;
-        (marks..code.program.marks.len()).try_for_each(|mark| way.mark(mark, origin, site))
+        let is_last = range.end == code.program.nodes.len();
+        (marks..code.program.marks.len())
+            .filter(|_| is_last)
+            .try_for_each(|mark| way.mark(mark, origin, site))
     }
 }
 
@@ -217,7 +226,7 @@ impl Machine for GpuMachine {
         self.sandbox.probe(call, generators, site)
     }
 
-    fn arena(&self) -> std::ops::Range<usize> {
+    fn arena(&self) -> Range<usize> {
         let arena = self.arena.borrow();
         arena.start()..arena.start() + arena.len()
     }
@@ -261,22 +270,13 @@ impl Machine for GpuMachine {
         hooks: BeforeCollective<'_>,
         site: Site,
     ) -> Result<()> {
-        let way = Way::Direct { marks, hooks };
-        self.queue(job, &self.streams_for(&job.executable.code, &way, site)?, way, site)
+        let (code, way) = (&job.executable.code, Way::Direct { marks, hooks });
+        let streams = self.streams_for(code, &way, site)?;
+        self.queue(&mut Run::new(job), 0..code.program.nodes.len(), &streams, way, site)
     }
 
     fn capture(&self, job: &Job, site: Site) -> Result<Box<dyn Graph>> {
-        let code = &job.executable.code;
-        let mut transforms =
-            code.program.calls().filter(|call| call.stem().starts_with("_fft_")).peekable();
-        let plans = transforms.peek().map(|_| PlanHold::new(self.device(), site)).transpose()?;
-        // cuFFT cannot plan during this capture, and its plans may have been dropped since the probes.
-        transforms.try_for_each(|call| self.probe(&essence(call), &[], site).map(drop))?;
-        let streams = self.streams_for(code, &Way::Captured, site)?;
-        let queue = || self.queue(job, &streams, Way::Captured, site);
-        let handle = GraphHandle::capture(self.sandbox.stream, &job.generators, site, queue)?;
-        let is_random = code.program.calls().any(Call::draws);
-        Ok(Box::new(CudaGraph { handle, is_random, _plans: plans }))
+        Ok(Box::new(CudaGraphs::capture(self, job, site)?))
     }
 
     fn name(&self) -> Option<&str> {
@@ -338,17 +338,5 @@ impl Kernels for Loaded {
                 site,
             )
         }
-    }
-}
-
-struct CudaGraph {
-    handle: GraphHandle,
-    is_random: bool,
-    _plans: Option<PlanHold>,
-}
-
-impl Graph for CudaGraph {
-    fn replay(&self, marks: &[&EventHandle], site: Site) -> Result<()> {
-        self.handle.replay(self.is_random, marks, site)
     }
 }

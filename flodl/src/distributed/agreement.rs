@@ -1,0 +1,107 @@
+//! Before each collective, the ranks compare notes on it, over Gloo.
+//!
+//! An eager call waits for that. A replay only sends its notes, and they are compared before the rank's next call.
+
+use std::rc::Rc;
+
+use super::links::Links;
+use crate::error::{Result, Site, ensure};
+use crate::raw::observe::{self, Event, ReplayHook};
+
+/// A note has a number, the checksum of a description, and as much of that as fits.
+const NOTE: usize = 256;
+
+impl Links {
+    /// Checks that all ranks are about to do `what`, and gives each one's `number`. In a step that is being
+    /// recorded it does so whenever that runs instead, and gives none.
+    pub fn agree(
+        self: &Rc<Self>,
+        what: String,
+        number: u64,
+        on_nccl: bool,
+        site: Site,
+    ) -> Result<Vec<u64>> {
+        let agreement = Rc::new(Agreement { links: self.clone(), what, number, site });
+        let hook: Rc<dyn ReplayHook> = agreement.clone();
+        let on_host = Event::HostWork("uses Gloo, which runs on the host");
+        observe::report(site, if on_nccl { Event::ReplayHook(&hook) } else { on_host })?;
+        if observe::is_deferring() || self.monitor.is_none() {
+            Ok(Vec::new())
+        } else {
+            agreement.reach()
+        }
+    }
+
+    /// Compares the notes of earlier replays, and fails if the group is over. Their collectives have been launched, so
+    /// a difference ends it.
+    pub fn catch_up(&self, site: Site) -> Result<()> {
+        let unread = self.origin.unread.take();
+        let read = |pending| compare(&self.finish(pending, site)?.to_vec()?, site).map(drop);
+        self.check_alive(site)?;
+        observe::unseen(|| unread.into_iter().try_for_each(read))
+            .inspect_err(|error| self.give_up(error.message()))
+    }
+}
+
+/// Each rank's number, if the notes describe the same call.
+fn compare(notes: &[u8], site: Site) -> Result<Vec<u64>> {
+    let notes = Vec::from_iter(notes.chunks(NOTE).filter_map(<[u8]>::split_first_chunk));
+    let text = |rank: usize| String::from_utf8_lossy(&notes[rank].1[4..]).replace('\0', "");
+    let other = notes.iter().position(|(_, description)| *description != notes[0].1).unwrap_or(0);
+    ensure!(
+        other == 0,
+        site,
+        Distributed,
+        "the ranks disagree: rank 0 calls {}, and rank {other} calls {}",
+        text(0),
+        text(other)
+    );
+    Ok(notes.iter().map(|(number, _)| u64::from_le_bytes(**number)).collect())
+}
+
+struct Agreement {
+    links: Rc<Links>,
+    what: String,
+    number: u64,
+    site: Site,
+}
+
+impl Agreement {
+    fn note(&self) -> Vec<u8> {
+        let (mut sum, what) = (flate2::Crc::new(), self.what.as_bytes());
+        sum.update(what);
+        let mut note = [&self.number.to_le_bytes()[..], &sum.sum().to_le_bytes(), what].concat();
+        note.resize(NOTE, 0);
+        note
+    }
+
+    fn reach(&self) -> Result<Vec<u64>> {
+        self.check()?;
+        compare(&observe::unseen(|| self.links.gather_bytes(&self.note(), self.site))?, self.site)
+    }
+}
+
+impl ReplayHook for Agreement {
+    fn name(&self) -> &str {
+        &self.what
+    }
+
+    fn check(&self) -> Result<()> {
+        self.links.catch_up(self.site)
+    }
+
+    fn run(&self) -> Result<()> {
+        if self.links.monitor.is_none() {
+            return Ok(());
+        }
+        self.reach().map(drop).inspect_err(|error| self.links.give_up(error.message()))
+    }
+
+    fn start(&self) -> Result<()> {
+        if self.links.monitor.is_some() {
+            let sent = observe::unseen(|| self.links.send_bytes(&self.note(), self.site))?;
+            self.links.origin.unread.borrow_mut().push(sent);
+        }
+        Ok(())
+    }
+}
