@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prints the bytes and operations of three kernels, by flodl and by Nsight Compute."""
+"""Prints the bytes and operations of four kernels, by flodl and by Nsight Compute."""
 
 import argparse
 import csv

@@ -1,4 +1,4 @@
-//! The bytes and the operations that a trace reports for three steps of one kernel each. `compare_roofline.py` puts
+//! The bytes and the operations that a trace reports for four steps of one kernel each. `compare_roofline.py` puts
 //! Nsight Compute's counts beside them.
 
 use clap::{Parser, ValueEnum};
@@ -23,6 +23,8 @@ struct Args {
 enum Step {
     Copy,
     Product,
+    /// Its result is one tile wide, so the kernel has no cause to read its input twice
+    Narrow,
     Norm,
 }
 
@@ -31,7 +33,8 @@ const WIDTH: usize = 2048;
 
 fn main() -> Result<()> {
     let (args, device) = (Args::parse(), Device::Cuda(0));
-    let model = (Linear::builder(WIDTH, WIDTH).bias(false).build()?, LayerNorm::new(&[WIDTH])?);
+    let linear = |outputs| Linear::builder(WIDTH, outputs).bias(false).build();
+    let model = (linear(WIDTH)?, linear(128)?, LayerNorm::new(&[WIDTH])?);
     model.move_to(device)?;
     model.cast_to(DType::BF16)?;
     let x = Tensor::randn(&[ROWS, WIDTH], TensorOptions::from(device).dtype(DType::BF16))?;
@@ -43,7 +46,8 @@ fn main() -> Result<()> {
                 no_grad(|| match kind {
                     Step::Copy => x.to_dtype(DType::F32),
                     Step::Product => model.0.forward(x),
-                    Step::Norm => model.1.forward(x),
+                    Step::Narrow => model.1.forward(x),
+                    Step::Norm => model.2.forward(x),
                 })
             })
         };

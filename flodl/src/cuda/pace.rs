@@ -1,17 +1,20 @@
 //! How often the poller looks at a stream.
 //!
-//! A look costs some microseconds of a core, so a wait that has lasted long gets few: it ends at most 2% or 1 ms
-//! late. But a stream's waits tend to repeat, so the looks are frequent again around the time that the last one took.
+//! A look costs up to 30 µs of a core, so a wait that has lasted long gets few: it ends at most 2% or 2 ms late. But a
+//! stream's waits tend to repeat, so the looks are frequent again around the time that the last one took. While they
+//! do repeat, there are few before that time.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 const SHORTEST_NAP: Duration = Duration::from_micros(10);
-const LONGEST_NAP: Duration = Duration::from_millis(1);
+const LONGEST_NAP: Duration = Duration::from_millis(2);
 /// A nap is at most the wait so far over this.
 const AGE_SHARE: u32 = 48;
 /// And at most the distance from the expected end over this.
-const DISTANCE_SHARE: u32 = 8;
+const DISTANCE_SHARE: u32 = 4;
+/// Two waits repeat if they differ by less than one of them over this.
+const LIKENESS: u32 = 16;
 
 /// By the streams' addresses.
 pub(super) struct Paces(BTreeMap<usize, Pace>);
@@ -20,6 +23,8 @@ struct Pace {
     /// When the wait for the stream's next event began.
     since: Instant,
     last_wait: Duration,
+    /// It was like the one before.
+    repeats: bool,
 }
 
 impl Paces {
@@ -28,21 +33,29 @@ impl Paces {
     }
 
     pub fn begin(&mut self, stream: usize, now: Instant) {
-        self.0.entry(stream).or_insert(Pace { since: now, last_wait: Duration::ZERO }).since = now;
+        self.0
+            .entry(stream)
+            .or_insert(Pace { since: now, last_wait: Duration::ZERO, repeats: false })
+            .since = now;
     }
 
     /// An event has finished, and the wait for the stream's next one begins. Those that finish together count as one.
     pub fn finish(&mut self, stream: usize, now: Instant) {
         if let Some(pace) = self.0.get_mut(&stream).filter(|pace| now - pace.since >= SHORTEST_NAP)
         {
-            *pace = Pace { since: now, last_wait: now - pace.since };
+            let last_wait = now - pace.since;
+            let repeats = last_wait.abs_diff(pace.last_wait) < last_wait / LIKENESS;
+            *pace = Pace { since: now, last_wait, repeats };
         }
     }
 
     pub fn nap(&self, stream: usize, now: Instant) -> Duration {
-        let nap = self.0.get(&stream).map_or(SHORTEST_NAP, |&Pace { since, last_wait }| {
-            ((now - since) / AGE_SHARE).min(last_wait.abs_diff(now - since) / DISTANCE_SHARE)
-        });
+        let nap =
+            self.0.get(&stream).map_or(SHORTEST_NAP, |&Pace { since, last_wait, repeats }| {
+                let (age, near_end) =
+                    (now - since, last_wait.abs_diff(now - since) / DISTANCE_SHARE);
+                if repeats && age < last_wait { near_end } else { near_end.min(age / AGE_SHARE) }
+            });
         nap.clamp(SHORTEST_NAP, LONGEST_NAP)
     }
 }
@@ -69,13 +82,14 @@ mod tests {
             let mut paces = Paces::new();
             let (looks, late) = wait(&mut paces, length);
             assert!(late <= (length / AGE_SHARE).clamp(SHORTEST_NAP, LONGEST_NAP), "{late:?}");
-            assert!(looks < 250 + length.as_millis() as usize, "{looks}");
-            wait(&mut paces, length);
+            assert!(looks < 300 + length.as_millis() as usize / 2, "{looks}");
+            (0..4).for_each(|_| _ = wait(&mut paces, length));
             let (looks, late) = wait(&mut paces, length);
             assert!(
-                late <= 2 * SHORTEST_NAP && looks < 300 + length.as_millis() as usize,
+                late <= 2 * SHORTEST_NAP && looks < 40 + length.as_millis() as usize / 2,
                 "{late:?}, {looks}"
             );
+            assert!(wait(&mut paces, length / 10).1 <= (length / DISTANCE_SHARE).min(LONGEST_NAP));
         }
     }
 }

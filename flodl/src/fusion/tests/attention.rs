@@ -67,7 +67,7 @@ fn lags(x: &[Tensor]) -> Result<Tensor> {
 
 const NEEDLESS_MASKS: &[(&str, Function)] = forms! { |x|
     masked(x, lags(x)?.ge(0)?.expand(&[2, 1, LENGTH, LENGTH]));
-    masked(x, x[3].detach()?.select(0, 0)?.zeros_like()?.masked_fill(&future(x)?, -1e38));
+    masked(x, x[3].detach()?.select(0, 0)?.zeros_like()?.masked_fill(&future(x)?, -65504));
     masked(x, lags(x)?.lt(LENGTH));
     attend((scores(x)? / 4)?.masked_fill(&future(x)?, f64::NEG_INFINITY), x);
 };

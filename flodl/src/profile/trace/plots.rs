@@ -120,13 +120,9 @@ pub(super) fn roofline(costs: &[KernelCost], limits: &Limits) -> Option<String> 
     plot.line("roof", [on_slope(start), on_slope(end)]);
     plot.text(on_slope((start * end).sqrt()), (-8.0, -8.0), "end", &rate(limits.bandwidth, "B"));
     for (name, &peak) in &limits.flops {
-        plot.line("roof", [on_slope(peak / limits.bandwidth), (1.0, ys.place(peak))]);
-        plot.text(
-            (1.0, ys.place(peak)),
-            (0.0, -8.0),
-            "end",
-            &format!("{name}: {}", rate(peak, "FLOP")),
-        );
+        let ridge = on_slope(peak / limits.bandwidth);
+        plot.line("roof", [ridge, (1.0, ys.place(peak))]);
+        plot.text(ridge, (-8.0, -4.0), "end", &format!("{name}: {}", rate(peak, "FLOP")));
     }
     for row in &rows {
         let origin = row.origin.as_ref().map_or(String::new(), ToString::to_string);

@@ -14,7 +14,7 @@ const ROWS_SHOWN: usize = 10;
 /// Operators that are nested deeper are left off the timeline.
 const DEEPEST_OP: usize = 3;
 /// A table with more columns takes the page's whole width.
-const MOST_COLUMNS_BESIDE: usize = 7;
+const MOST_COLUMNS_BESIDE: usize = 5;
 
 pub(super) fn of_trace(trace: &Trace) -> String {
     let plots = [
