@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BUNDLE = ROOT / "bundle"
 
 # The tests of the other packages concern the build, and need its tools.
-PACKAGES = ["flodl", "flodl-workspace", "flodl-pretrained"]
+PACKAGES = ["flodl", "flodl-workspace", "flodl-first", "flodl-pretrained"]
 # For each kind of Cargo's targets, its folder in the bundle.
 FOLDERS = {"example": "examples", "bench": "benches", "test": "tests", "lib": "tests"}
 
