@@ -74,6 +74,20 @@ fn two_ranks_agree_while_one_replays_and_the_other_meets_new_shapes() -> Result<
     })
 }
 
+#[cuda_test]
+fn two_ranks_are_ended_by_a_replay_that_only_one_makes() -> Result<()> {
+    unlaunched(&[(0, 2), (1, 2)], None, |builder| {
+        let group = builder.device(test_device()).timeout(Duration::from_secs(120)).join()?;
+        let (x, mut step) = (Tensor::ones(&[1024], test_opts())?, CompiledStep::new());
+        let mut take = || step.run([&x], |[x]| group.all_reduce(x, Reduce::Sum)).map(drop);
+        (0..10).try_for_each(|_| take())?;
+        let extra = if group.rank() == 0 { take() } else { Ok(()) };
+        assert_fails(extra.and_then(|()| group.barrier()), ErrorKind::Distributed, &["disagree"]);
+        assert_fails(group.barrier(), ErrorKind::Distributed, &["disagree"]);
+        Ok(())
+    })
+}
+
 /// Rank 1 fails while rank 0's GPU waits for it in a replay.
 fn fail_in_a_replay(how: fn(), words: &str) -> Result<()> {
     unlaunched(&[(0, 2), (1, 2)], Some(1), |builder| {

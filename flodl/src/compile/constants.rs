@@ -10,14 +10,14 @@ use crate::fusion::program::{Arg, Operand, Program};
 use crate::raw::{Handle, Owned, call_kernel, observe};
 use crate::tensor::Tensor;
 
-/// A buffer that the program reads before it writes holds zeros.
+/// A buffer that only lends its shape is never touched, and so takes no memory.
 pub(super) fn evaluate(program: &Program, wanted: &Operand, site: Site) -> Result<Tensor> {
     let mut buffers = HashMap::new();
     let mut view = |Operand { buffer, form, .. }: &Operand| {
         let memory = match buffers.entry(*buffer) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
-                place.insert(Handle::zeroed(Device::Cpu, program.buffers[*buffer].bytes, site)?)
+                place.insert(Handle::allocated(Device::Cpu, program.buffers[*buffer].bytes, site)?)
             }
         };
         memory.viewed_as(form, site)

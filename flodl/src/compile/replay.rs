@@ -9,7 +9,7 @@ use super::machine::Graph;
 use super::recording::{Interface, Recording};
 use super::runtime::Runtime;
 use crate::autograd::mode::no_grad;
-use crate::error::{Result, Site};
+use crate::error::{Error, Result, Site};
 use crate::fusion::program::{BufferId, Operand, Role};
 use crate::profile::{Stamps, attribution};
 use crate::raw::cuda::{EventHandle, race};
@@ -215,9 +215,11 @@ impl Replayer {
         // A graph's kernels could not be told apart, and would run side by side.
         let first_label =
             recording.describe_run(&self.executable.code, tensors, machine.arena().len());
+        let abandon =
+            |error: &Error| interface.hooks.iter().for_each(|(_, hook)| hook.abandon(error));
         let replay = |graph: &dyn Graph| {
             interface.hooks.iter().try_for_each(|(_, hook)| hook.start())?;
-            graph.replay(marks, site).map(|()| interface.hooks.len())
+            graph.replay(marks, site).inspect_err(abandon).map(|()| interface.hooks.len())
         };
         if let Some(graph) = context.graphs.find(&key).filter(|_| first_label.is_none()) {
             return replay(graph);
@@ -250,7 +252,7 @@ impl Replayer {
                 interface.hooks[done..].iter().take_while(|(before, _)| *before <= collectives);
             due.into_iter().try_for_each(|(_, hook)| hook.run().map(|()| done += 1))
         };
-        machine.launch(&job, marks, hooks, site).map(|()| done)
+        machine.launch(&job, marks, hooks, site).inspect_err(abandon).map(|()| done)
     }
 
     /// Passes on what the run wrote to its inputs, and hands out its gradients and its results.

@@ -5,10 +5,11 @@
 use std::rc::Rc;
 
 use super::links::Links;
-use crate::error::{Result, Site, ensure};
+use crate::error::{Error, Result, Site, ensure};
 use crate::raw::observe::{self, Event, ReplayHook};
 
-/// A note has a number, the checksum of a description, and as much of that as fits.
+/// A note has a number, the checksum of a description, and as much of that as fits. Its last byte says whether the
+/// rank has launched the collective already.
 const NOTE: usize = 256;
 
 impl Links {
@@ -45,7 +46,8 @@ impl Links {
 
 /// Each rank's number, if the notes describe the same call.
 fn compare(notes: &[u8], site: Site) -> Result<Vec<u64>> {
-    let notes = Vec::from_iter(notes.chunks(NOTE).filter_map(<[u8]>::split_first_chunk));
+    let notes =
+        Vec::from_iter(notes.chunks(NOTE).filter_map(|note| note[..NOTE - 1].split_first_chunk()));
     let text = |rank: usize| String::from_utf8_lossy(&notes[rank].1[4..]).replace('\0', "");
     let other = notes.iter().position(|(_, description)| *description != notes[0].1).unwrap_or(0);
     ensure!(
@@ -67,17 +69,23 @@ struct Agreement {
 }
 
 impl Agreement {
-    fn note(&self) -> Vec<u8> {
+    fn note(&self, is_launched: bool) -> Vec<u8> {
         let (mut sum, what) = (flate2::Crc::new(), self.what.as_bytes());
         sum.update(what);
         let mut note = [&self.number.to_le_bytes()[..], &sum.sum().to_le_bytes(), what].concat();
-        note.resize(NOTE, 0);
+        note.resize(NOTE - 1, 0);
+        note.push(is_launched.into());
         note
     }
 
     fn reach(&self) -> Result<Vec<u64>> {
         self.check()?;
-        compare(&observe::unseen(|| self.links.gather_bytes(&self.note(), self.site))?, self.site)
+        let notes = observe::unseen(|| self.links.gather_bytes(&self.note(false), self.site))?;
+        compare(&notes, self.site).inspect_err(|error| {
+            if notes.chunks(NOTE).any(|note| note[NOTE - 1] == 1) {
+                self.abandon(error);
+            }
+        })
     }
 }
 
@@ -94,14 +102,18 @@ impl ReplayHook for Agreement {
         if self.links.monitor.is_none() {
             return Ok(());
         }
-        self.reach().map(drop).inspect_err(|error| self.links.give_up(error.message()))
+        self.reach().map(drop).inspect_err(|error| self.abandon(error))
     }
 
     fn start(&self) -> Result<()> {
         if self.links.monitor.is_some() {
-            let sent = observe::unseen(|| self.links.send_bytes(&self.note(), self.site))?;
+            let sent = observe::unseen(|| self.links.send_bytes(&self.note(true), self.site))?;
             self.links.origin.unread.borrow_mut().push(sent);
         }
         Ok(())
+    }
+
+    fn abandon(&self, error: &Error) {
+        self.links.give_up(error.message());
     }
 }

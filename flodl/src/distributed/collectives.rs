@@ -71,6 +71,8 @@ impl Group {
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
         let site = Site::here("barrier");
+        // If a replay had no partner, the GPU would never finish.
+        self.links.iter().try_for_each(|links| links.catch_up(site))?;
         if self.device.is_cuda() {
             cuda::synchronize(self.device)?;
         }

@@ -4,6 +4,7 @@
 //! Its threads only ever get tensors that nothing else holds.
 
 use std::cell::{Cell, RefCell};
+use std::io::{self, Write};
 use std::mem;
 use std::net::IpAddr;
 use std::rc::Rc;
@@ -186,7 +187,13 @@ impl Links {
 impl Drop for Links {
     fn drop(&mut self) {
         let site = Site::here("Group::drop");
-        let is_alive = self.catch_up(site).is_ok();
+        let was_replaying = !self.origin.unread.borrow().is_empty();
+        let outcome = self.catch_up(site);
+        if let Some(error) = outcome.as_ref().err().filter(|_| was_replaying) {
+            // No later call is left to return it.
+            let _ = writeln!(io::stderr(), "flodl: the last step failed: {}", error.message());
+        }
+        let is_alive = outcome.is_ok();
         let nccl = self.nccl.as_ref().filter(|_| is_alive);
         let is_idle = nccl.is_some_and(|&(_, device)| cuda::synchronize(device).is_ok());
         let all_have_left =

@@ -137,7 +137,9 @@ impl Watcher {
                 return Ok(Some(verdict));
             }
             let pulse = self.pulse_of(next)?;
-            if pulse != heard || pulse.beats == LEFT {
+            if pulse.beats == LEFT && pulse.begun < self.shared.begun.load(Relaxed) {
+                break left_early(&[next]);
+            } else if pulse != heard || pulse.beats == LEFT {
                 (heard, when) = (pulse, Instant::now());
             } else if when.elapsed() > timeout.max(HEARING * BEAT) {
                 break silent(&[next]);
@@ -203,7 +205,7 @@ impl Watcher {
                 silent(&ranks)
             } else if let Some(ranks) = those(&|rank| is_behind(rank) && after[rank].beats == LEFT)
             {
-                format!("{} left the group without calling this collective", named(&ranks))
+                left_early(&ranks)
             } else if let Some(ranks) = those(&is_behind) {
                 format!(
                     "{} stalled, and did not reach this collective within {:?}",
@@ -235,4 +237,8 @@ impl Watcher {
 
 fn silent(ranks: &[usize]) -> String {
     format!("no sign of life from {}: killed, frozen or cut off", named(ranks))
+}
+
+fn left_early(ranks: &[usize]) -> String {
+    format!("{} left the group without calling this collective", named(ranks))
 }

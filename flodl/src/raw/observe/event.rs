@@ -63,6 +63,8 @@ pub trait ReplayHook {
     fn run(&self) -> Result<()>;
     /// In place of that, before any of the step's work. It does not wait, and the next `check` says how it went.
     fn start(&self) -> Result<()>;
+    /// The step has failed with only a part of its work queued.
+    fn abandon(&self, error: &crate::Error);
 }
 
 /// The way to give an operator's results without running it.
