@@ -2,8 +2,6 @@
 
 #[path = "support/command.rs"]
 mod command;
-#[path = "support/draft.rs"]
-mod draft;
 #[path = "event_camera/flags.rs"]
 mod flags;
 #[path = "event_camera/frames.rs"]

@@ -2,8 +2,6 @@
 
 #[path = "support/command.rs"]
 mod command;
-#[path = "support/draft.rs"]
-mod draft;
 #[path = "hpss/picture.rs"]
 mod picture;
 #[path = "hpss/recording.rs"]
@@ -11,12 +9,12 @@ mod recording;
 #[path = "hpss/wav.rs"]
 mod wav;
 
-use std::fs;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
+use flodl::io::Draft;
 use flodl::prelude::*;
 use flodl::signal::{Hpss, Parts, Stft};
 
@@ -59,9 +57,10 @@ fn run(args: &Args) -> Fallible<()> {
     let mut recording = Recording::open(&args.input)?;
     let format = recording.format();
 
-    fs::create_dir_all(folder).map_err(|error| format!("{}: {error}", folder.display()))?;
-    let mut harmonic = Wav::create(&folder.join("harmonic.wav"), format)?;
-    let mut percussive = Wav::create(&folder.join("percussive.wav"), format)?;
+    let mut tones = Draft::create(folder.join("harmonic.wav"))?;
+    let mut beats = Draft::create(folder.join("percussive.wav"))?;
+    let mut harmonic = Wav::start(&mut tones, format)?;
+    let mut percussive = Wav::start(&mut beats, format)?;
     let mut picture = Picture::new(format.rate, device)?;
     let mut write = |parts: Parts| -> Fallible<()> {
         harmonic.write(&parts.harmonic)?;
@@ -72,9 +71,9 @@ fn run(args: &Args) -> Fallible<()> {
         write(separator.push(&samples.to(device)?)?)?;
     }
     write(separator.finish()?)?;
-    for draft in
-        [picture.finish(&folder.join("spectrogram.png"))?, harmonic.finish()?, percussive.finish()?]
-    {
+    harmonic.finish()?;
+    percussive.finish()?;
+    for draft in [picture.finish(&folder.join("spectrogram.png"))?, tones, beats] {
         draft.publish()?;
     }
 

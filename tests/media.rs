@@ -4,8 +4,6 @@
 
 #[path = "../examples/support/command.rs"]
 mod command;
-#[path = "../examples/support/draft.rs"]
-mod draft;
 #[path = "../examples/event_camera/frames.rs"]
 mod frames;
 #[path = "../examples/support/images.rs"]
@@ -43,9 +41,11 @@ fn read_all(path: &Path) -> Fallible<Tensor> {
 }
 
 fn write_wav(path: &Path, samples: &Tensor) -> Fallible<()> {
-    let mut wav = Wav::create(path, Format { rate: 8000, channels: samples.size(0)? })?;
+    let mut draft = flodl::io::Draft::create(path)?;
+    let mut wav = Wav::start(&mut draft, Format { rate: 8000, channels: samples.size(0)? })?;
     wav.write(samples)?;
-    Ok(wav.finish()?.publish()?)
+    wav.finish()?;
+    Ok(draft.publish()?)
 }
 
 #[track_caller]

@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use flodl::event_camera::Events;
+use flodl::io::Draft;
 use flodl::prelude::*;
-use image::{Rgb, RgbImage};
+use image::{ImageFormat, Rgb, RgbImage};
 
 use crate::command::Fallible;
-use crate::draft::Draft;
 
 const ON: [f32; 3] = [214.0, 39.0, 40.0];
 const OFF: [f32; 3] = [31.0, 90.0, 200.0];
@@ -28,5 +28,7 @@ pub fn draw(events: &Events, frame: &Tensor, path: &Path) -> Fallible<Draft> {
         let colour = if balance[pixel] > 0.0 { ON } else { OFF };
         Rgb(colour.map(|full| (faint + (full - faint) * share) as u8))
     });
-    Ok(Draft::png(&image, path)?)
+    let mut draft = Draft::create(path)?;
+    image.write_to(&mut draft, ImageFormat::Png)?;
+    Ok(draft)
 }

@@ -1,39 +1,35 @@
 //! A `.npy` file of events that grows with each interval, since a long video's would fill the memory.
 
-use std::fs::File;
-use std::io::{self, BufWriter, Seek, Write};
+use std::io::{self, Seek, Write};
 use std::path::Path;
 
 use flodl::Tensor;
+use flodl::io::Draft;
 
 use crate::command::Fallible;
-use crate::draft::Draft;
 
 pub struct RowFile {
-    file: BufWriter<File>,
     draft: Draft,
     rows: usize,
 }
 
 impl RowFile {
     pub fn create(path: &Path) -> Fallible<Self> {
-        let (draft, mut file) = Draft::create(path)?;
-        draft.check(write_header(&mut file, 0))?;
-        Ok(Self { file, draft, rows: 0 })
+        let mut draft = Draft::create(path)?;
+        write_header(&mut draft, 0)?;
+        Ok(Self { draft, rows: 0 })
     }
 
     /// Adds `i64[events, 4]`.
     pub fn write(&mut self, rows: &Tensor) -> Fallible<()> {
         self.rows += rows.size(0)?;
         let mut values = rows.to_vec::<i64>()?.into_iter();
-        Ok(self
-            .draft
-            .check(values.try_for_each(|value| self.file.write_all(&value.to_le_bytes())))?)
+        Ok(values.try_for_each(|value| self.draft.write_all(&value.to_le_bytes()))?)
     }
 
     pub fn finish(mut self) -> Fallible<Draft> {
-        self.draft
-            .check(self.file.rewind().and_then(|()| write_header(&mut self.file, self.rows)))?;
+        self.draft.rewind()?;
+        write_header(&mut self.draft, self.rows)?;
         Ok(self.draft)
     }
 }

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
+use flodl::io::Draft;
 use flodl::prelude::*;
 use flodl::signal::{Mel, Parts, Stft};
-use image::{Rgb, RgbImage};
+use image::{ImageFormat, Rgb, RgbImage};
 
 use crate::command::Fallible;
-use crate::draft::Draft;
 
 const WIDTH: usize = 1280;
 const BANDS: usize = 224;
@@ -87,7 +87,9 @@ impl Picture {
                 let power = columns.map(|column| column[panel * BANDS + band]).fold(0.0, f32::max);
                 colour(1.0 + 10.0 * (power / loudest).log10() / DECIBELS)
             });
-        Ok(Draft::png(&image, path)?)
+        let mut draft = Draft::create(path)?;
+        image.write_to(&mut draft, ImageFormat::Png)?;
+        Ok(draft)
     }
 }
 

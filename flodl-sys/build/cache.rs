@@ -6,12 +6,14 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use crate::Result;
-use crate::pip::{Pip, PipCommand};
+use crate::installer::Installer;
+use crate::platform::Platform;
 use crate::wheels::WheelSet;
 
 pub struct Cache {
     pub folder: PathBuf,
-    pub pips: Vec<PipCommand>,
+    pub platform: Platform,
+    pub installers: Vec<Installer>,
     /// Tells the user what is about to be installed.
     pub announce: fn(&str),
 }
@@ -25,7 +27,7 @@ impl Cache {
             return Ok(home);
         }
         let base = set.extends.map(|base| self.provide(base)).transpose()?;
-        let pip = Pip::find(&self.pips)?;
+        let installer = Installer::find(&self.installers)?;
         (self.announce)(&format!("{} into {}, once", set.description, home.display()));
 
         let lock = self.lock(set).map_err(|error| self.unwritable(error))?;
@@ -38,7 +40,7 @@ impl Cache {
             .and_then(|()| lock.try_clone())
             .map_err(|error| self.unwritable(error))?;
         let installed =
-            pip.install(set, &wheels, &staging.join("tmp"), shared_lock).and_then(|()| {
+            installer.install(set, self.platform, &staging, shared_lock).and_then(|()| {
                 publish(set, base.as_deref(), &wheels, &home)
                     .map_err(|error| self.unwritable(error))
             });

@@ -5,16 +5,17 @@ use std::path::Path;
 
 use crate::Result;
 use crate::libtorch::{Libtorch, Version};
+use crate::platform::Platform;
 use crate::wheels::{DEFAULT_VERSION, SUPPORTED_VERSIONS};
 
 /// The libtorch that `LIBTORCH` names.
-pub fn named(path: &Path, cuda: bool) -> Result<(Libtorch, Version)> {
+pub fn named(path: &Path, platform: Platform, cuda: bool) -> Result<(Libtorch, Version)> {
     let judge = || {
         if path.is_relative() {
             return Err("is not an absolute path".to_owned());
         }
         let libtorch = Libtorch::near(path).ok_or("has no lib/libtorch_cpu.so")?;
-        let version = check(&libtorch, cuda)?;
+        let version = check(&libtorch, platform, cuda)?;
         Ok((libtorch, version))
     };
     judge().map_err(|fault| {
@@ -27,7 +28,12 @@ pub fn named(path: &Path, cuda: bool) -> Result<(Libtorch, Version)> {
 }
 
 /// Its version, or the rest of a sentence that says what is wrong with it.
-pub fn check(libtorch: &Libtorch, cuda: bool) -> Result<Version> {
+pub fn check(libtorch: &Libtorch, platform: Platform, cuda: bool) -> Result<Version> {
+    if let Some(own) = Platform::of_library(&libtorch.library("torch_cpu"))
+        && own != platform
+    {
+        return Err(format!("is for {}, and the target is {}", own.processor, platform.processor));
+    }
     let version = libtorch.version().ok_or("has no headers in include/")?;
     if !SUPPORTED_VERSIONS.contains(&(version.0, version.1)) {
         let (oldest, newest) = SUPPORTED_VERSIONS.into_inner();

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
-use std::{env, fs};
+use std::{env, fmt, fs};
 
 use crate::libtorch::{Libtorch, Version};
 use crate::platform::SharedObject;
@@ -29,14 +29,23 @@ pub struct Library {
 }
 
 /// Why libtorch could not be loaded, and what to do about it.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error(
-    "cannot load libtorch {BUILT_FOR}: {cause}. Run `pip install torch=={BUILT_FOR}`, or set \
-     LIBTORCH to the folder that holds that version's lib/libtorch_cpu.so"
-)]
+#[derive(Clone, Debug)]
 pub struct LoadError {
     cause: String,
 }
+
+impl fmt::Display for LoadError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "cannot load libtorch {BUILT_FOR}: {}. Run `pip install torch=={BUILT_FOR}`, or set \
+             LIBTORCH to the folder that holds that version's lib/libtorch_cpu.so",
+            self.cause
+        )
+    }
+}
+
+impl std::error::Error for LoadError {}
 
 /// Loads the library on the first call. Later calls give the same answer.
 #[inline]
@@ -98,7 +107,9 @@ fn loaded_version(torch: &SharedObject) -> Option<Version> {
 }
 
 fn load_cuda(libtorch: &Libtorch) -> Result<Cuda, String> {
-    let shim = CUDA_SHIM.ok_or("flodl was built without CUDA; build with `--features cuda`")?;
+    if !cfg!(feature = "cuda") {
+        return Err("flodl was built without CUDA; build with `--features cuda`".to_owned());
+    }
     let failed = |cause: String| {
         format!(
             "the libtorch in {} has no usable CUDA libraries ({cause}); set LIBTORCH to a CUDA 13 \
@@ -112,7 +123,7 @@ fn load_cuda(libtorch: &Libtorch) -> Result<Cuda, String> {
         if let Some(builtins) = nvrtc_builtins(libtorch) {
             SharedObject::open(&builtins).map_err(failed)?;
         }
-        Cuda::bind(&SharedObject::from_bytes(shim).map_err(failed)?).map_err(failed)
+        Cuda::bind(&SharedObject::from_bytes(CUDA_SHIM).map_err(failed)?).map_err(failed)
     }
 }
 

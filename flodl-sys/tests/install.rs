@@ -7,10 +7,12 @@
 mod cache;
 #[path = "../build/choose.rs"]
 mod choose;
+#[path = "../build/installer.rs"]
+mod installer;
 #[path = "../src/libtorch.rs"]
 mod libtorch;
-#[path = "../build/pip.rs"]
-mod pip;
+#[path = "../build/platform.rs"]
+mod platform;
 #[path = "../build/reuse.rs"]
 mod reuse;
 #[path = "../build/wheels.rs"]
@@ -20,7 +22,9 @@ use std::path::Path;
 use std::{fs, thread};
 
 use cache::Cache;
+use installer::{Installer, Tool};
 use libtorch::Version;
+use platform::Platform;
 use tempfile::TempDir;
 use wheels::{CPU, CUDA};
 
@@ -28,7 +32,10 @@ type Result<T> = std::result::Result<T, String>;
 
 /// Counts its runs in `$HOME/runs`, and does what pip would for the files that matter.
 const WORKS: &str = r#"
-    echo run >> "$HOME/runs"
+    echo "$* constraint=$PIP_CONSTRAINT" >> "$HOME/runs"
+    for word; do
+        case $word in *===*) mkdir -p "$TARGET/$(echo "${word%===*}" | tr - _)-${word#*===}.dist-info" ;; esac
+    done
     case "$*" in
         *torch==*) mkdir -p "$TARGET/torch/lib"; sleep 0.2; : > "$TARGET/torch/lib/libtorch_cpu.so" ;;
         *) mkdir -p "$TARGET/nvidia"; : > "$TARGET/nvidia/libcublas.so" ;;
@@ -45,10 +52,12 @@ fn cache(home: &TempDir, install: &str) -> Cache {
         for word; do [ "$last" = --target ] && TARGET=$word; last=$word; done
         {install}"#
     );
-    let pip = vec!["sh".into(), "-c".into(), script.into(), home.path().into()];
+    let pip = |words| Installer { tool: Tool::Pip, words };
+    let words = vec!["sh".into(), "-c".into(), script.into(), home.path().into()];
     Cache {
         folder: home.path().join("cache"),
-        pips: vec![vec!["no-such-pip".into()], pip],
+        platform: Platform::X86_64,
+        installers: vec![pip(vec!["no-such-pip".into()]), pip(words)],
         announce: |_| {},
     }
 }
@@ -93,7 +102,7 @@ fn the_cuda_set_reuses_the_cpu_set() {
 #[test]
 fn what_is_installed_needs_no_pip() {
     let home = home();
-    let without_pip = Cache { pips: vec![vec!["false".into()]], ..cache(&home, WORKS) };
+    let without_pip = Cache { installers: Vec::new(), ..cache(&home, WORKS) };
     assert_says(without_pip.provide(&CPU), &["no pip", "python3-pip", "LIBTORCH"]);
     assert_eq!(cache(&home, WORKS).provide(&CPU), without_pip.provide(&CPU));
 }
@@ -103,10 +112,43 @@ fn a_failed_download_quotes_pip_and_leaves_nothing() {
     let home = home();
     let offline = cache(&home, &format!("{WORKS}; echo 'Name or service not known' >&2; exit 1"));
     assert_says(offline.provide(&CPU), &["Name or service not known", "network", "LIBTORCH"]);
+    assert_says(offline.provide(&CPU), &["pip download", "torch===2.11.0", "PIP_FIND_LINKS"]);
     assert_says(cache(&home, "kill -9 $$").provide(&CPU), &["SIGKILL"]);
     let left: Vec<_> =
         fs::read_dir(&offline.folder).unwrap().map(|entry| entry.unwrap().file_name()).collect();
     assert_eq!(left, ["torch-2.11.0-cpu.lock"]);
+}
+
+#[test]
+fn another_build_of_the_same_version_is_refused() {
+    let home = home();
+    let swaps = r#"mv "$TARGET/torch-2.11.0.dist-info" "$TARGET/torch-2.11.0+cpu.dist-info""#;
+    let cache = cache(&home, &format!("{WORKS}; {swaps}"));
+    assert_says(cache.provide(&CPU), &["did not give exactly torch 2.11.0"]);
+    assert!(!cache.folder.join(CPU.folder).exists());
+}
+
+#[test]
+fn each_installer_is_asked_for_the_targets_wheels_and_pip_for_no_constraint() {
+    for (tool, words) in [
+        (Tool::Pip, ["--platform=manylinux_2_28_aarch64", "constraint=/dev/null"]),
+        (Tool::Uv, ["--python-platform=aarch64-manylinux_2_28", "pip install"]),
+    ] {
+        let home = home();
+        let mut cache = Cache { platform: Platform::AARCH64, ..cache(&home, WORKS) };
+        cache.installers[1].tool = tool;
+        cache.provide(&CPU).unwrap();
+        let asked = fs::read_to_string(home.path().join("runs")).unwrap();
+        assert!(words.iter().all(|word| asked.contains(word)), "{asked}");
+    }
+}
+
+#[test]
+fn an_unsupported_system_is_told_where_to_build() {
+    assert_eq!(Platform::of_target("aarch64-unknown-linux-gnu"), Ok(Platform::AARCH64));
+    for target in ["x86_64-pc-windows-msvc", "aarch64-apple-darwin", "x86_64-unknown-linux-musl"] {
+        assert_says(Platform::of_target(target), &[target, "WSL", "container"]);
+    }
 }
 
 #[test]
@@ -140,28 +182,35 @@ fn site(minor: u8, files: &[(&str, &str)]) -> TempDir {
     site
 }
 
+fn named(path: &Path, cuda: bool) -> Result<(libtorch::Libtorch, Version)> {
+    choose::named(path, Platform::X86_64, cuda)
+}
+
 #[test]
 fn libtorch_may_name_the_folder_or_the_one_above_or_below() {
     let site = site(12, &[]);
     for folder in ["", "torch", "torch/lib/"] {
-        let (found, version) = choose::named(&site.path().join(folder), false).unwrap();
+        let (found, version) = named(&site.path().join(folder), false).unwrap();
         assert!(found.root.ends_with("torch") && version == Version(2, 12, 1));
     }
 }
 
 #[test]
 fn a_wrong_libtorch_says_what_is_wrong_and_what_to_do() {
-    let refused =
-        |path: &Path, cuda, fault| assert_says(choose::named(path, cuda), &[fault, "unset it"]);
+    let refused = |path: &Path, cuda, fault| assert_says(named(path, cuda), &[fault, "unset it"]);
     refused(Path::new("/no/such/folder"), false, "has no lib/libtorch_cpu.so");
     refused(Path::new("libtorch"), false, "not an absolute path");
     refused(site(4, &[]).path(), false, "is version 2.4.1; flodl supports 2.11 to 2.16");
     refused(site(99, &[]).path(), false, "is version 2.99.1");
     refused(site(11, &[("include/torch/headeronly/version.h", "")]).path(), false, "no headers");
     refused(site(11, &[]).path(), true, "without CUDA");
+    let for_arm = site(11, &[]);
+    let header = [&[0; 18][..], &183_u16.to_le_bytes()].concat();
+    fs::write(for_arm.path().join("torch/lib/libtorch_cpu.so"), header).unwrap();
+    refused(for_arm.path(), false, "is for aarch64, and the target is x86_64");
     let cuda_12 = [("lib/libtorch_cuda.so", ""), ("version.py", "__version__ = '2.11.1+cu128'")];
     refused(site(11, &cuda_12).path(), true, "cu128");
-    assert!(choose::named(site(11, &cuda_12).path(), false).is_ok());
+    assert!(named(site(11, &cuda_12).path(), false).is_ok());
 }
 
 #[test]

@@ -2,7 +2,8 @@
 
 use std::any::Any;
 use std::fmt;
-use std::panic::Location;
+use std::panic::{AssertUnwindSafe, Location};
+use std::sync::Arc;
 
 /// The result of every call that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -74,9 +75,12 @@ pub enum ErrorKind {
 /// assert!(error.message().contains("f32[2, 3]"));
 /// # Ok::<(), flodl::Error>(())
 /// ```
-#[derive(Clone, thiserror::Error)]
-#[error("{}{}: {} (at {})", .0.site.op, self.place(), .0.message, .0.site.location)]
+///
+/// `?` converts the standard library's errors of input, parsing and conversion, and [`Error::other`] any other.
+#[derive(Clone)]
 pub struct Error(Box<Details>);
+
+type Foreign = dyn std::error::Error + Send + Sync;
 
 #[derive(Clone)]
 struct Details {
@@ -84,6 +88,8 @@ struct Details {
     message: String,
     site: Site,
     layer: Option<Layer>,
+    /// It is only ever read.
+    foreign: Option<Arc<AssertUnwindSafe<Box<Foreign>>>>,
 }
 
 /// The module in whose forward method an error arose.
@@ -109,6 +115,40 @@ impl Error {
     #[track_caller]
     pub fn new(kind: ErrorKind, op: &'static str, message: impl Into<String>) -> Self {
         Site::here(op).error(kind, message)
+    }
+
+    /// Another library's error, or a message, located at the caller's line.
+    ///
+    /// ```
+    /// # use flodl::{Error, Result};
+    /// fn width(settings: &str) -> Result<usize> {
+    ///     let settings: serde_json::Value = serde_json::from_str(settings).map_err(|error| Error::other(error))?;
+    ///     let width = settings["width"].as_str().ok_or_else(|| Error::other("no width"))?;
+    ///     Ok(width.parse()?)
+    /// }
+    ///
+    /// assert!(width("{").unwrap_err().downcast_ref::<serde_json::Error>().is_some());
+    /// assert_eq!(width("{}").unwrap_err().message(), "no width");
+    /// assert_eq!(width(r#"{"width": "64"}"#)?, 64);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// `map_err(Error::other)` works too, but its location is then in the standard library.
+    #[track_caller]
+    pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::wrapping(ErrorKind::Other, "error", error.into())
+    }
+
+    #[track_caller]
+    fn wrapping(kind: ErrorKind, op: &'static str, foreign: Box<Foreign>) -> Self {
+        let mut error = Self::new(kind, op, foreign.to_string());
+        error.0.foreign = Some(Arc::new(AssertUnwindSafe(foreign)));
+        error
+    }
+
+    /// The error that `?` or [`other`](Self::other) made this one from, if it is an `E`.
+    pub fn downcast_ref<E: std::error::Error + 'static>(&self) -> Option<&E> {
+        self.0.foreign.as_ref()?.downcast_ref()
     }
 
     /// What to match on.
@@ -178,11 +218,37 @@ impl fmt::Debug for Error {
     }
 }
 
-impl From<std::io::Error> for Error {
-    #[track_caller]
-    fn from(error: std::io::Error) -> Self {
-        Self::new(ErrorKind::Io, "input or output", error.to_string())
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Details { site, message, .. } = &*self.0;
+        write!(f, "{}{}: {message} (at {})", site.op, self.place(), site.location)
     }
+}
+
+impl std::error::Error for Error {
+    /// A foreign error's own text is the message, so the chain goes on with its cause.
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.foreign.as_ref()?.source()
+    }
+}
+
+macro_rules! conversions {
+    ($($kind:ident $op:literal: $($foreign:ty),*;)*) => {$($(
+        impl From<$foreign> for Error {
+            #[track_caller]
+            fn from(error: $foreign) -> Self {
+                Self::wrapping(ErrorKind::$kind, $op, error.into())
+            }
+        }
+    )*)*};
+}
+
+conversions! {
+    Io "input or output": std::io::Error;
+    Format "parse": std::num::ParseIntError, std::num::ParseFloatError, std::str::ParseBoolError;
+    Format "from_utf8": std::str::Utf8Error, std::string::FromUtf8Error;
+    InvalidArgument "try_from": std::num::TryFromIntError;
+    Other "error": Box<dyn std::error::Error + Send + Sync>;
 }
 
 /// A public operation and the line that called it. Unlike `#[track_caller]`, it reaches closures.
@@ -200,7 +266,13 @@ impl Site {
 
     #[cold]
     pub fn error(self, kind: ErrorKind, message: impl Into<String>) -> Error {
-        Error(Box::new(Details { kind, message: message.into(), site: self, layer: None }))
+        Error(Box::new(Details {
+            kind,
+            message: message.into(),
+            site: self,
+            layer: None,
+            foreign: None,
+        }))
     }
 
     /// The error that stands for a panic that was caught.

@@ -49,6 +49,27 @@ mod text;
 mod vectors;
 
 pub use flodl_derive::Module;
+/// Arithmetic on tensors as Python writes it, with no `&` and no `?` inside.
+///
+/// Rust lets no library define `+` for two `Result`s, so `&a * &b + &c * &d` needs a `?` on one side. This macro
+/// rewrites `+`, `-`, `*` and `/`, and gives the first error.
+///
+/// ```
+/// # use flodl::{Tensor, formula};
+/// # let x = Tensor::full(&[2], 3.0, Default::default())?;
+/// # let (rotated, angle) = (x.ones_like()?, x.zeros_like()?);
+/// let y = formula!(x * angle.cos() + rotated * angle.sin())?;
+/// let keep = 0.75;
+/// let mixed = formula!(keep * y + (1 - keep) * -x)?;
+/// assert_eq!(mixed.to_vec::<f32>()?, [1.5; 2]);
+/// # Ok::<(), flodl::Error>(())
+/// ```
+///
+/// An operand is any Rust expression that gives a tensor, a parameter, a number or a `Result<Tensor>`, and it is only
+/// borrowed. Within an operand, as in a call's arguments, the operators are Rust's own. Numbers divide as in Python:
+/// `1 / 2` is 0.5.
+///
+pub use flodl_derive::formula;
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
 
@@ -69,6 +90,12 @@ pub use tensor::{
     INFER, Index, Indices, Interpolation, MemoryFormat, OpValue, Operand, Packing, Pad,
     PoolOptions, Reduce, Tensor, TensorGroup, TensorOptions, call_op, manual_seed,
 };
+
+/// What `formula!` expands to.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::tensor::formula::{Term, ToTerm};
+}
 
 /// The names that nearly every training program uses: `use flodl::prelude::*`.
 pub mod prelude {

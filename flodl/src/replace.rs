@@ -1,7 +1,7 @@
 //! Writing a file so that it is either as it was or whole.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, BufWriter, Seek};
+use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use tempfile::{NamedTempFile, TempPath};
@@ -13,14 +13,30 @@ use crate::raw::observe::{self, Event};
 pub(crate) fn replace(
     path: &Path,
     site: Site,
-    write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>,
+    write: impl FnOnce(&mut BufWriter<File>) -> Result<()>,
 ) -> Result<()> {
-    Draft::write(path, site, write)?.publish()
+    Draft::filled(path, site, write)?.publish()
 }
 
-/// A whole file on the disk, not yet in its place. Dropping it deletes it.
-pub(crate) struct Draft {
-    file: File,
+/// A file of your own that replaces the one at its path only once it is whole and on the disk.
+///
+/// Dropping it, or a kill, leaves whatever had the name. Writes are buffered, and their errors name the path.
+///
+/// ```
+/// use std::io::Write;
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("labels.txt");
+/// let mut labels = flodl::io::Draft::create(&path)?;
+/// writeln!(labels, "cat")?;
+/// assert!(!path.exists());
+/// labels.publish()?;
+/// assert_eq!(std::fs::read_to_string(&path)?, "cat\n");
+/// # Ok::<(), flodl::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Draft {
+    out: BufWriter<File>,
     /// None where the file system has files without names, of which a kill leaves nothing.
     name: Option<TempPath>,
     target: PathBuf,
@@ -28,46 +44,67 @@ pub(crate) struct Draft {
 }
 
 impl Draft {
-    pub fn write(
-        path: &Path,
-        site: Site,
-        write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>,
-    ) -> Result<Self> {
+    /// An empty one. It makes the folder if need be, and follows a symbolic link.
+    #[track_caller]
+    pub fn create(path: impl AsRef<Path>) -> Result<Self> {
+        Self::create_at(path.as_ref(), Site::here("Draft::create"))
+    }
+
+    fn create_at(path: &Path, site: Site) -> Result<Self> {
         observe::report(site, Event::HostWork("writes a file"))?;
-        let attempt = || -> Result<Self> {
+        let attempt = || {
             let (target, old) = (target_of(path), fs::metadata(path).ok());
             if old.as_ref().is_some_and(|old| !old.is_file()) {
-                return Err(io::Error::other("it is a folder or a device").into());
+                return Err(io::Error::other("it is a folder or a device"));
             }
             create_folder(folder_of(&target))?;
             let (file, name) = create(&target)?;
             // Not every file system has permissions.
             let _ = old.map(|old| file.set_permissions(old.permissions()));
-            let mut out = BufWriter::new(&file);
-            write(&mut out)?;
-            out.into_inner().map_err(io::IntoInnerError::into_error)?.sync_all()?;
-            Ok(Self { file, name, target, site })
+            Ok(Self { out: BufWriter::new(file), name, target, site })
         };
-        attempt().map_err(|error| not_written(error, path, site))
+        attempt().map_err(|error| not_written(error.into(), path, site))
     }
 
-    pub fn publish(self) -> Result<()> {
-        let Self { file, name, target, site } = self;
-        let attempt = || -> io::Result<()> {
-            match name {
-                Some(name) => name.persist(&target)?,
-                None if flodl_sys::link_unnamed(&file, &target).is_ok() => {}
-                None => give_name(&file, &target)?.1.persist(&target)?,
+    /// One that `write` has filled, and that is on the disk.
+    pub(crate) fn filled(
+        path: &Path,
+        site: Site,
+        write: impl FnOnce(&mut BufWriter<File>) -> Result<()>,
+    ) -> Result<Self> {
+        let mut draft = Self::create_at(path, site)?;
+        let filled = write(&mut draft.out).and_then(|()| Ok(draft.sync()?));
+        filled.map(|()| draft).map_err(|error| not_written(error, path, site))
+    }
+
+    fn sync(&mut self) -> io::Result<()> {
+        self.out.flush()?;
+        self.out.get_ref().sync_all()
+    }
+
+    /// Puts it in its place.
+    pub fn publish(mut self) -> Result<()> {
+        let mut attempt = || -> io::Result<()> {
+            self.sync()?;
+            let (file, target) = (self.out.get_ref(), &self.target);
+            match self.name.take() {
+                Some(name) => name.persist(target)?,
+                None if flodl_sys::link_unnamed(file, target).is_ok() => {}
+                None => give_name(file, target)?.1.persist(target)?,
             }
             // The file's count of links has changed since it was synced.
             file.sync_all()?;
-            File::open(folder_of(&target))?.sync_all()
+            File::open(folder_of(target))?.sync_all()
         };
-        attempt().map_err(|error| not_written(error.into(), &target, site))
+        attempt().map_err(|error| not_written(error.into(), &self.target, self.site))
+    }
+
+    fn naming_path(&self, error: io::Error) -> io::Error {
+        io::Error::new(error.kind(), format!("cannot write {}: {error}", self.target.display()))
     }
 
     /// Deletes the named drafts of `path` whose writers were killed.
-    pub fn sweep(path: &Path) {
+    pub(crate) fn sweep(path: &Path) {
         let target = target_of(path);
         let (prefix, entries) = (prefix_for(&target), fs::read_dir(folder_of(&target)));
         for entry in entries.into_iter().flatten().flatten() {
@@ -79,6 +116,22 @@ impl Draft {
                 let _ = fs::remove_file(entry.path());
             }
         }
+    }
+}
+
+impl Write for Draft {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.out.write(bytes).map_err(|error| self.naming_path(error))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.out.flush().map_err(|error| self.naming_path(error))
+    }
+}
+
+impl Seek for Draft {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.out.seek(to).map_err(|error| self.naming_path(error))
     }
 }
 

@@ -36,7 +36,7 @@ use crate::dtype::DType;
 use crate::error::{Error, Result, Site, notice};
 use crate::raw::observe::{self, Event, StreamEvent};
 use crate::raw::{Op, ToValue, aten};
-use crate::tensor::{Tensor, TensorOptions};
+use crate::tensor::{Generator, Tensor, TensorOptions};
 
 /// The first GPU if one can be used, else the CPU.
 ///
@@ -52,6 +52,26 @@ pub fn test_device() -> Device {
 #[track_caller]
 pub fn test_opts() -> TensorOptions {
     test_device().into()
+}
+
+/// Runs `body` with this thread's random numbers seeded, on the CPU and on [`test_device`].
+///
+/// Rust runs tests on several threads at once, and [`manual_seed`](crate::manual_seed) seeds generators that they all
+/// share. This makes generators that no other test sees. The dropout inside a GPU's fused attention does not use them.
+///
+/// ```
+/// # use flodl::{Tensor, testing::with_seed};
+/// let draw = || with_seed(7, || Tensor::randn(&[3], Default::default())?.to_vec::<f32>());
+/// assert_eq!(draw()?, draw()?);
+/// # Ok::<(), flodl::Error>(())
+/// ```
+#[track_caller]
+pub fn with_seed<R>(seed: u64, body: impl FnOnce() -> Result<R>) -> Result<R> {
+    let mut generators = vec![Generator::new(Device::Cpu, seed)?];
+    if test_device().is_cuda() {
+        generators.push(Generator::new(test_device(), seed)?);
+    }
+    Generator::scope_of(&generators, body)
 }
 
 #[track_caller]

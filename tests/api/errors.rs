@@ -151,3 +151,12 @@ fn advice_is_for_flodl_and_not_for_python() -> Result<()> {
     check(again.backward().and_then(|()| again.backward()), Autograd, "backward", &["`detach`"]);
     Ok(())
 }
+
+#[test]
+fn a_foreign_error_keeps_its_type_and_gets_the_line_of_its_question_mark() {
+    let (parse, line) = (|text: &str| -> Result<u8> { Ok(text.parse()?) }, line!());
+    let error = parse("x").unwrap_err();
+    assert_eq!((error.kind(), error.location().line()), (ErrorKind::Format, line));
+    assert_eq!(error.clone().downcast_ref(), "x".parse::<u8>().err().as_ref());
+    assert!(error.downcast_ref::<std::io::Error>().is_none());
+}

@@ -31,6 +31,7 @@ mod fft;
 mod files;
 mod foreign_files;
 mod forks;
+mod formulas;
 mod fp8;
 mod hooks;
 mod host;

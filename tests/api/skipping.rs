@@ -67,3 +67,22 @@ fn closeness_fails_on_values_shapes_dtypes_and_nan() {
         complaint(&tensor(&[i64::MAX], &[1]), &tensor(&[i64::MAX - 1], &[1])).contains("1 of 1")
     );
 }
+
+#[test]
+#[serial]
+fn a_seeded_test_is_not_disturbed_by_another_threads_seeds_and_draws() -> flodl::Result<()> {
+    let draw = |is_disturbed: bool| {
+        flodl::testing::with_seed(3, || {
+            let layer = flodl::nn::Linear::new(4, 4)?;
+            if is_disturbed {
+                let disturb =
+                    || flodl::manual_seed(9).and(Tensor::rand(&[9], test_device().into()));
+                std::thread::spawn(move || disturb().map(drop)).join().unwrap()?;
+            }
+            let noise = Tensor::randn(&[4, 4], test_device().into())?.dropout(0.5, true)?;
+            (noise + layer.weight.to(test_device())?)?.to_vec::<f32>()
+        })
+    };
+    assert_eq!(draw(false)?, draw(true)?);
+    Ok(())
+}

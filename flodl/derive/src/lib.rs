@@ -2,6 +2,7 @@
 
 mod cuda_test;
 mod fields;
+mod formula;
 mod hookable;
 
 use proc_macro::TokenStream;
@@ -17,6 +18,12 @@ pub fn derive_module(item: TokenStream) -> TokenStream {
 #[proc_macro_derive(Resumable, attributes(resumable))]
 pub fn derive_resumable(item: TokenStream) -> TokenStream {
     fields::resumable(parse_macro_input!(item)).unwrap_or_else(Error::into_compile_error).into()
+}
+
+/// It gives a `Result<Tensor>`.
+#[proc_macro]
+pub fn formula(formula: TokenStream) -> TokenStream {
+    formula::expand(&parse_macro_input!(formula)).into()
 }
 
 /// It goes on a method of a module.

@@ -15,7 +15,7 @@ use crate::error::{ErrorKind, Result, Site, ensure};
 use crate::on_drop::OnDrop;
 use crate::raw::closure::{Closure, Packer, with_packer};
 use crate::raw::switch::Switch;
-use crate::raw::{GeneratorHandle, Handle, Layout};
+use crate::raw::{GeneratorHandle, GeneratorScope, Handle, Layout};
 use crate::tensor::{Generator, Tensor, with_repeatable_attention};
 
 /// Runs `body` on `inputs` and keeps none of its intermediate results. The backward pass runs it
@@ -224,14 +224,15 @@ impl Segment {
 
 /// The generators that a body may use, and their states when it began.
 struct Draws {
-    scoped: Option<GeneratorHandle>,
+    scoped: Option<GeneratorScope>,
     states: Vec<(GeneratorHandle, Handle)>,
 }
 
 impl Draws {
     fn from_here(inputs: &[&Tensor], site: Site) -> Result<Self> {
-        let scoped = GeneratorHandle::scoped();
-        let mut generators = Vec::from_iter(scoped.clone());
+        let scoped = GeneratorScope::current();
+        let own = scoped.iter().flat_map(|scope| scope.0.iter());
+        let mut generators = Vec::from_iter(own.map(|(_, generator)| generator.clone()));
         let mut devices = vec![Device::Cpu];
         devices.extend(inputs.iter().map(|input| input.device()));
         devices.dedup();
@@ -246,7 +247,7 @@ impl Draws {
         let present = states(self.states.iter().map(|(generator, _)| generator.clone()), site)?;
         let _back = OnDrop(|| drop(restore(&present, site)));
         restore(&self.states, site)?;
-        GeneratorHandle::scope(self.scoped.clone(), body)
+        GeneratorScope::enter(self.scoped.clone(), body)
     }
 }
 

@@ -100,5 +100,5 @@ fn duplicate(from: &Path, to: &Path, site: Site) -> Result<()> {
         return Ok(());
     }
     Draft::sweep(to);
-    Draft::write(to, site, |out| Ok(io::copy(&mut File::open(from)?, out).map(drop)?))?.publish()
+    Draft::filled(to, site, |out| Ok(io::copy(&mut File::open(from)?, out).map(drop)?))?.publish()
 }

@@ -8,7 +8,7 @@ use crate::device::Device;
 use crate::fusion::Target;
 use crate::fusion::program::Buffer;
 use crate::hooks::watcher;
-use crate::raw::{Form, GeneratorHandle, switch};
+use crate::raw::{Form, GeneratorScope, switch};
 use crate::tensor::Tensor;
 
 /// Copying this much takes about as long as launching a node without a graph.
@@ -23,7 +23,7 @@ pub(super) struct Key {
     /// Which modules have hooks.
     hooks: u64,
     given: Given,
-    generator: Option<GeneratorHandle>,
+    generator: Option<GeneratorScope>,
     /// The lengths of the lists among the inputs.
     lengths: Vec<usize>,
     inputs: Vec<InputKey>,
@@ -90,7 +90,7 @@ impl Key {
             switches,
             hooks,
             given,
-            generator: GeneratorHandle::scoped(),
+            generator: GeneratorScope::current(),
             lengths,
             inputs,
         }

@@ -111,7 +111,11 @@ impl Function<1, 1> for Draw {
         [concentration]: [&Tensor; 1],
         context: &mut Context,
     ) -> Result<[Tensor; 1]> {
-        let draws = aten!("_sample_dirichlet", concentration, GeneratorHandle::scoped())?;
+        let draws = aten!(
+            "_sample_dirichlet",
+            concentration,
+            GeneratorHandle::scoped(concentration.device())
+        )?;
         context.save(&draws);
         context.save(concentration);
         Ok([draws])

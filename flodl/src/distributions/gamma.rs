@@ -68,7 +68,7 @@ impl Distribution for Gamma {
 impl Reparameterized for Gamma {
     fn rsample(&self, shape: &[usize]) -> Result<Tensor> {
         let shapes = for_draws(&widened(&self.concentration)?, shape)?;
-        let standard: Tensor = aten!(Site::here("Gamma::rsample") => "_standard_gamma", shapes, GeneratorHandle::scoped())?;
+        let standard: Tensor = aten!(Site::here("Gamma::rsample") => "_standard_gamma", shapes, GeneratorHandle::scoped(shapes.device()))?;
         // A draw that underflowed to zero would have no finite density.
         let dtype = self.rate.dtype();
         (standard / &self.rate)?.to_dtype(dtype)?.clamp_min(tiny(dtype))

@@ -39,7 +39,9 @@ impl Distribution for Poisson {
 
     fn sample(&self, shape: &[usize]) -> Result<Tensor> {
         let rates = for_draws(&widened(&self.rate.detach()?)?, shape)?;
-        aten!("poisson", rates, GeneratorHandle::scoped()).map(Tensor)?.to_dtype(self.rate.dtype())
+        aten!("poisson", rates, GeneratorHandle::scoped(rates.device()))
+            .map(Tensor)?
+            .to_dtype(self.rate.dtype())
     }
 
     fn log_prob(&self, value: &Tensor) -> Result<Tensor> {

@@ -19,7 +19,8 @@ mod source;
 mod torchscript;
 mod unpickle;
 
-pub(crate) use crate::replace::{Draft, not_written};
+pub use crate::replace::Draft;
+pub(crate) use crate::replace::not_written;
 pub use contents::{Contents, LeftOut};
 pub(crate) use element::with_bytes;
 pub use idx::read_idx;

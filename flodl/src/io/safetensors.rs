@@ -281,7 +281,7 @@ pub(crate) fn draft(
         "the keys and the metadata take more than the format's {LONGEST_HEADER} bytes"
     );
 
-    Draft::write(path, site, |out| {
+    Draft::filled(path, site, |out| {
         out.write_all(&(header.len() as u64).to_le_bytes())?;
         out.write_all(&header)?;
         kept.iter().try_for_each(|(_, tensor)| {

@@ -7,6 +7,10 @@ use crate::tensor::Tensor;
 
 /// A module that takes one tensor to another, and so can stand in a
 /// [`Sequential`](super::Sequential). No other model needs it.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a layer",
+    note = "a block in a `Sequential` needs `impl Layer for {Self}`, with its `forward(&self, &Tensor)` in there"
+)]
 pub trait Layer: Module {
     /// Applies the layer.
     #[track_caller]

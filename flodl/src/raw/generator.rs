@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ptr;
+use std::rc::Rc;
 
 use flodl_sys::{FLODL_VALUE_GENERATOR, flodl_generator};
 
@@ -13,7 +14,7 @@ use crate::error::{Result, Site};
 use crate::on_drop::OnDrop;
 
 thread_local! {
-    static SCOPED: RefCell<Option<GeneratorHandle>> = const { RefCell::new(None) };
+    static SCOPED: RefCell<Option<GeneratorScope>> = const { RefCell::new(None) };
 }
 
 /// Seeds the default generator of every device.
@@ -51,15 +52,11 @@ impl GeneratorHandle {
         Ok(Self(generator))
     }
 
-    /// The one that this thread uses in place of the default ones, if any.
-    pub fn scoped() -> Option<Self> {
-        SCOPED.try_with(|scoped| scoped.borrow().clone()).ok()?
-    }
-
-    pub fn scope<R>(generator: Option<Self>, body: impl FnOnce() -> R) -> R {
-        let mut outer = SCOPED.replace(generator);
-        let _back = OnDrop(|| SCOPED.set(outer.take()));
-        body()
+    /// The one that this thread uses on `device` in place of the default one, if any. A scope with none for that
+    /// device gives another, which libtorch refuses.
+    pub fn scoped(device: Device) -> Option<Self> {
+        let GeneratorScope(all) = GeneratorScope::current()?;
+        all.iter().find(|(own, _)| *own == device).or(all.first()).map(|(_, own)| own.clone())
     }
 
     /// Bytes on the CPU.
@@ -82,6 +79,22 @@ impl GeneratorHandle {
 
     pub fn id(&self) -> usize {
         self.0.addr()
+    }
+}
+
+/// The generators that a thread uses in place of the default ones, with their devices.
+#[derive(Clone, PartialEq)]
+pub struct GeneratorScope(pub Rc<[(Device, GeneratorHandle)]>);
+
+impl GeneratorScope {
+    pub fn current() -> Option<Self> {
+        SCOPED.try_with(|scoped| scoped.borrow().clone()).ok()?
+    }
+
+    pub fn enter<R>(scope: Option<Self>, body: impl FnOnce() -> R) -> R {
+        let mut outer = SCOPED.replace(scope);
+        let _back = OnDrop(|| SCOPED.set(outer.take()));
+        body()
     }
 }
 

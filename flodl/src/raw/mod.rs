@@ -42,7 +42,7 @@ pub use flodl_sys::{
     sleep_precisely, stop_signals,
 };
 pub use frozen::Frozen;
-pub use generator::{GeneratorHandle, manual_seed};
+pub use generator::{GeneratorHandle, GeneratorScope, manual_seed};
 pub(crate) use op::aten;
 pub use op::{FromResults, Op, call, call_kernel, find as find_op};
 pub use op_info::{OpInfo, Use};

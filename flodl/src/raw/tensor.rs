@@ -15,9 +15,23 @@ use crate::device::Device;
 use crate::dtype::{DType, Element};
 use crate::error::{Result, Site, ensure};
 
-/// One count on a `TensorImpl`. The pointer makes it neither `Send` nor `Sync`.
+/// One count on a `TensorImpl`. It is neither `Send` nor `Sync`.
 #[repr(transparent)]
 pub struct Handle(NonNull<flodl_tensor>);
+
+/// Nothing implements this. It has the compiler give our advice, where it would speak of a pointer.
+#[diagnostic::on_unimplemented(
+    message = "a `Tensor` cannot leave the thread that made it, and nor can a model",
+    label = "this holds a `Tensor`",
+    note = "in a dataset, or for another thread, hold a `SharedTensor`: `SharedTensor::new(tensor)?`",
+    note = "build a model on the thread that uses it, as `Worker::new` does"
+)]
+pub trait CrossesThreads {}
+
+// SAFETY: the bound never holds. The lifetime keeps the compiler from refusing it here.
+unsafe impl Send for Handle where for<'a> &'a Handle: CrossesThreads {}
+// SAFETY: likewise.
+unsafe impl Sync for Handle where for<'a> &'a Handle: CrossesThreads {}
 
 /// What can be known of a tensor without allocating.
 #[derive(Clone, Copy, Debug)]

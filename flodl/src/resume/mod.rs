@@ -47,7 +47,8 @@ use crate::{Module, Result};
 /// ```
 #[diagnostic::on_unimplemented(
     message = "a checkpoint cannot hold `{Self}`",
-    note = "derive `Resumable` for it, or mark the field `#[resumable(skip)]`"
+    note = "derive `Resumable` for a type of your own, or mark the field `#[resumable(skip)]`",
+    note = "numbers, strings and tensors are resumable, also in a `Vec`, an `Option`, a tuple or a map"
 )]
 pub trait Resumable {
     /// Shows each field to the ledger, which reads it when saving and sets it when restoring. It may
@@ -57,6 +58,7 @@ pub trait Resumable {
 
 /// The parameters and buffers, which keep their identity, dtype and device. A tied one is stored
 /// under its first key.
+#[diagnostic::do_not_recommend]
 impl<M: Module + ?Sized> Resumable for M {
     fn exchange(&mut self, ledger: &mut Ledger) -> Result<()> {
         let mut seen = HashSet::new();

@@ -67,7 +67,7 @@ impl From<RangeFull> for Index {
     }
 }
 
-/// A `usize` is what a size or a loop gives. With more than one type, a literal is an `i32`.
+/// A size or a loop gives a `usize`, a token is a `u32` and a label an `i64`. With more than one type, a literal is an `i32`.
 macro_rules! integers {
     ($($integer:ty),*) => {$(
         impl From<$integer> for Index {
@@ -87,7 +87,7 @@ macro_rules! integers {
     )*};
 }
 
-integers!(isize, usize, i32);
+integers!(isize, usize, i32, u32, i64);
 
 /// One that is too large is past the end of any axis.
 fn signed(index: &(impl TryInto<isize> + Copy)) -> isize {

@@ -15,6 +15,7 @@ mod create;
 mod display;
 mod division;
 mod fft;
+pub(crate) mod formula;
 mod gather;
 mod group;
 mod host;

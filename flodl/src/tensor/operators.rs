@@ -11,7 +11,7 @@ use crate::scalar::Scalar;
 /// `Result<Tensor>`, whose error is passed on. It is sealed.
 ///
 /// An operator returns a `Result`. One of its sides may be a `Result` if the other is a tensor. A
-/// number on the left is an `f64` or an `i64`.
+/// number on the left is an `f64` or an `i64`. [`formula!`](crate::formula) has neither limit.
 ///
 /// ```
 /// # use flodl::Tensor;
@@ -189,12 +189,12 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn taken_from(&self, number: Scalar) -> Result<Self> {
+    pub(super) fn taken_from(&self, number: Scalar) -> Result<Self> {
         aten!(Site::here("sub") => "rsub.Scalar", self, number)
     }
 
     #[track_caller]
-    fn dividing(&self, number: Scalar) -> Result<Self> {
+    pub(super) fn dividing(&self, number: Scalar) -> Result<Self> {
         self.reciprocal()?.times(number)
     }
 }

@@ -3,17 +3,16 @@
 use std::cell::Cell;
 use std::fmt;
 
-use super::table::ops;
 use super::{Tensor, TensorOptions};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Result, Site, ensure};
-use crate::raw::{self, GeneratorHandle, Unset, aten};
+use crate::raw::{self, GeneratorHandle, GeneratorScope, Unset, aten};
 
 /// Seeds the default generator of every device. The draws are PyTorch's for the same seed.
 ///
 /// All threads share those generators. For draws that no other thread disturbs, use a
-/// [`Generator`].
+/// [`Generator`], or in a test [`with_seed`](crate::testing::with_seed).
 #[track_caller]
 pub fn manual_seed(seed: u64) -> Result<()> {
     raw::manual_seed(seed, Site::here("manual_seed"))
@@ -55,7 +54,13 @@ impl Generator {
     /// this thread. A draw on another device is then an error. The dropout inside fused
     /// attention keeps to the default generators.
     pub fn scope<R>(&self, body: impl FnOnce() -> R) -> R {
-        GeneratorHandle::scope(Some(self.used().clone()), body)
+        Self::scope_of(std::slice::from_ref(self), body)
+    }
+
+    /// The same, with a generator for each of several devices.
+    pub(crate) fn scope_of<R>(generators: &[Self], body: impl FnOnce() -> R) -> R {
+        let all = generators.iter().map(|own| (own.device, own.used().clone())).collect();
+        GeneratorScope::enter(Some(GeneratorScope(all)), body)
     }
 
     fn used(&self) -> &GeneratorHandle {
@@ -78,13 +83,13 @@ impl fmt::Debug for Generator {
 /// Each row is a function of `Tensor`, which uses the default or the scoped generator, and a method of
 /// `Generator`.
 macro_rules! draws {
-    ($($(#[$doc:meta])* fn $name:ident($($argument:ident: $type:ty),*) = |$generator:ident| $call:expr;)*) => {
+    ($($(#[$doc:meta])* fn $name:ident($($argument:ident: $type:ty),*) on $device:expr => |$generator:ident| $call:expr;)*) => {
         /// # Random creation
         impl Tensor {$(
             $(#[$doc])*
             #[track_caller]
             pub fn $name($($argument: $type),*) -> Result<Tensor> {
-                let $generator = GeneratorHandle::scoped();
+                let $generator = GeneratorHandle::scoped($device);
                 $call
             }
         )*}
@@ -102,41 +107,53 @@ macro_rules! draws {
 
 draws! {
     /// Draws from the uniform distribution on [0, 1).
-    fn rand(shape: &[usize], options: TensorOptions) =
+    fn rand(shape: &[usize], options: TensorOptions) on options.device =>
         |generator| aten!("rand.generator", shape, generator, options.dtype, Unset, options.device);
     /// Draws from the standard normal distribution.
-    fn randn(shape: &[usize], options: TensorOptions) =
+    fn randn(shape: &[usize], options: TensorOptions) on options.device =>
         |generator| aten!("randn.generator", shape, generator, options.dtype, Unset, options.device);
     /// Draws `i64` values from `low` up to, but without, `high`.
-    fn randint(low: i64, high: i64, shape: &[usize], device: Device) =
+    fn randint(low: i64, high: i64, shape: &[usize], device: Device) on device =>
         |generator| aten!("randint.low_generator", low, high, shape, generator, DType::I64, Unset, device);
     /// The `i64` values below `n` in a random order.
-    fn randperm(n: usize, device: Device) =
+    fn randperm(n: usize, device: Device) on device =>
         |generator| aten!("randperm.generator", n, generator, DType::I64, Unset, device);
+}
+
+/// Methods that draw on their tensor's device. The generator is the operator's last argument.
+macro_rules! fills {
+    ($($(#[$doc:meta])* fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $op:literal;)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name(&self, $($argument: $type),*) -> Result<$result> {
+            let generator = GeneratorHandle::scoped(self.device());
+            aten!(Site::here(stringify!($name)) => $op, self, $($argument,)* generator)
+        }
+    )*};
 }
 
 /// # Random filling and dropout
 impl Tensor {
-    ops! {
+    fills! {
         /// Uniform draws on [0, 1), with this tensor's shape, dtype and device.
-        fn rand_like() = "rand_like.generator"(GeneratorHandle::scoped());
+        fn rand_like() -> Self = "rand_like.generator";
         /// Standard normal draws, with this tensor's shape, dtype and device.
-        fn randn_like() = "randn_like.generator"(GeneratorHandle::scoped());
+        fn randn_like() -> Self = "randn_like.generator";
         /// Fills the tensor from the uniform distribution on [`low`, `high`).
-        fn uniform_(low: f64, high: f64) -> () = "uniform_"(low, high, GeneratorHandle::scoped());
+        fn uniform_(low: f64, high: f64) -> () = "uniform_";
         /// Fills the tensor from a normal distribution.
-        fn normal_(mean: f64, std: f64) -> () = "normal_"(mean, std, GeneratorHandle::scoped());
+        fn normal_(mean: f64, std: f64) -> () = "normal_";
         /// Fills the tensor with one with probability `p`, else zero.
-        fn bernoulli_(p: f64) -> () = "bernoulli_.float"(p, GeneratorHandle::scoped());
+        fn bernoulli_(p: f64) -> () = "bernoulli_.float";
         /// Fills the tensor from an exponential distribution.
-        fn exponential_(rate: f64) -> () = "exponential_"(rate, GeneratorHandle::scoped());
+        fn exponential_(rate: f64) -> () = "exponential_";
     }
 
     /// One with each element's probability, else zero.
     #[track_caller]
     pub fn bernoulli(&self) -> Result<Self> {
         self.check_probabilities(Site::here("bernoulli"))?;
-        aten!("bernoulli", self, GeneratorHandle::scoped())
+        aten!("bernoulli", self, GeneratorHandle::scoped(self.device()))
     }
 
     /// `count` indices from each row, with its elements as their weights.
@@ -147,7 +164,7 @@ impl Tensor {
             let valid = self.isfinite()?.logical_and(&self.ge(0)?)?;
             valid.logical_and(&self.sum_keepdim(-1)?.gt(0)?)
         })?;
-        aten!("multinomial", self, count, with_replacement, GeneratorHandle::scoped())
+        aten!("multinomial", self, count, with_replacement, GeneratorHandle::scoped(self.device()))
     }
 
     /// Like [`dropout`](Self::dropout), for whole channels (axis 1) of each sample.
@@ -181,7 +198,7 @@ impl Tensor {
 
 /// libtorch's dropout takes no generator.
 fn is_scoped_dropout(p: f64, training: bool) -> bool {
-    training && p > 0.0 && p < 1.0 && GeneratorHandle::scoped().is_some()
+    training && p > 0.0 && p < 1.0 && GeneratorScope::current().is_some()
 }
 
 pub(crate) fn check_probability(p: f64, site: Site) -> Result<()> {

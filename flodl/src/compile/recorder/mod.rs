@@ -35,7 +35,7 @@ use crate::fusion::program::{Call, Kind};
 use crate::on_drop::OnDrop;
 use crate::profile::RecordedSpans;
 use crate::raw::observe::{self, Event, Observer, ReplayHook, Watch};
-use crate::raw::{GeneratorHandle, Handle, Pass, WeakStorage};
+use crate::raw::{GeneratorScope, Handle, Pass, WeakStorage};
 use crate::tensor::{Tensor, TensorGroup};
 use gradients::OldGradients;
 use inputs::StandIn;
@@ -106,7 +106,7 @@ pub(super) fn fragment(
             body()?.iter().map(operand).collect::<Result<Option<Vec<_>>>>()
         })
     };
-    let plain = || GeneratorHandle::scope(None, || autocast(DType::F32, record));
+    let plain = || GeneratorScope::enter(None, || autocast(DType::F32, record));
     let (Recorder { writer, obstacle, .. }, tensors) = enable_grad(plain).ok()?;
     obstacle.is_none().then_some(Fragment { program: writer.program, tensors: tensors? })
 }

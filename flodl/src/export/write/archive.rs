@@ -16,7 +16,7 @@ use crate::raw::{Form, Handle, Layout, aten};
 use crate::tensor::Tensor;
 
 pub(super) fn write(path: &Path, graph: &Graph, site: Site) -> Result<()> {
-    let draft = Draft::write(path, site, |out| {
+    let draft = Draft::filled(path, site, |out| {
         let mut archive = Archive::new(out);
         archive.add("archive_format", b"pt2")?;
         archive.add("archive_version", b"0")?;

@@ -8,6 +8,7 @@ mod fp8;
 mod gpu_only;
 mod indexing;
 mod layouts;
+mod manual;
 mod memory;
 mod models;
 mod operators;

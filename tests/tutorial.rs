@@ -1,0 +1,10 @@
+//! The tutorial's programs, as doc tests.
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/tutorial/README.md")]
+#[doc = include_str!("../docs/tutorial/table.md")]
+#[doc = include_str!("../docs/tutorial/images.md")]
+#[doc = include_str!("../docs/tutorial/language-model.md")]
+#[doc = include_str!("../docs/tutorial/speed.md")]
+#[doc = include_str!("../docs/tutorial/testing.md")]
+struct Tutorial;
