@@ -43,7 +43,7 @@ enum Job {
     Lora,
     /// The same model, writing one sequence
     Decode,
-    /// Llama 3.1 8B in 4 bits: adapters of rank 16, with one row of 2,048 tokens for each step
+    /// Llama 3.1 8B in 4 bits: adapters of rank 16, with one row of 2,048 tokens for each step, in 12 GiB
     FourBits,
 }
 
@@ -113,6 +113,9 @@ fn train(model: &Llama, job: Job, args: &Args, device: Device) -> Result<Value> 
     let batches = counted.collect::<Result<Vec<_>>>()?;
     let mut optimizer = AdamW::new(Lora::builder(16).alpha(32.0).build(model)?.parameters(), 2e-4)?;
     let (mut batches, mut step, mut loss) = (batches.iter().cycle(), CompiledStep::new(), None);
+    if job == Job::FourBits {
+        step = step.memory_budget(12 << 30);
+    }
     let mut learn = |steps: usize| {
         batches.by_ref().take(steps).try_fold(0, |tokens, (count, batch)| {
             loss = Some(step.run_group(batch, &(), |batch, ()| {

@@ -52,7 +52,8 @@ std::array<int64_t, 16> map_of(const at::Tensor& tensor, const void* memory, int
 }
 
 // `shape` is the blocks and the threads along three axes each, and the dynamic shared memory. It
-// may go on with the blocks of a cluster along three axes, and whether the launch is cooperative.
+// may go on with the blocks of a cluster along three axes, whether the launch is cooperative, and
+// whether the kernel itself waits for the previous one.
 void launch(int64_t kernel, c10::Device device, c10::IntArrayRef shape, at::TensorList read,
             at::TensorList written, c10::IntArrayRef words) {
   const c10::cuda::CUDAGuard on_device(device);
@@ -84,7 +85,7 @@ void launch(int64_t kernel, c10::Device device, c10::IntArrayRef shape, at::Tens
   const auto sizes = [&](size_t at) {
     return dim3(shape.at(at), shape.at(at + 1), shape.at(at + 2));
   };
-  std::array<cudaLaunchAttribute, 2> attributes{};
+  std::array<cudaLaunchAttribute, 3> attributes{};
   cudaLaunchConfig_t config{sizes(0),
                             sizes(3),
                             static_cast<size_t>(shape.at(6)),
@@ -100,6 +101,11 @@ void launch(int64_t kernel, c10::Device device, c10::IntArrayRef shape, at::Tens
   if (shape.size() > 7 && shape.at(10)) {
     attributes[config.numAttrs++] = {
         .id = cudaLaunchAttributeCooperative, .pad = {}, .val = {.cooperative = 1}};
+  }
+  if (shape.size() > 11 && shape.at(11)) {
+    attributes[config.numAttrs++] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                     .pad = {},
+                                     .val = {.programmaticStreamSerializationAllowed = 1}};
   }
   check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), parameters.data()));
 }

@@ -116,6 +116,25 @@ fn a_column_of_positions_serves_heads_that_come_last_and_a_misfit_is_an_error() 
     Ok(())
 }
 
+#[test]
+#[serial]
+fn a_query_that_may_see_no_key_gives_zeros_with_every_kernel() -> Result<()> {
+    // So large a shape goes to cuDNN, whatever came before.
+    let length = if test_device().is_cuda() { 6144 } else { 16 };
+    for (length, dtype) in [(length, DType::BF16), (16, DType::F16), (16, DType::F32)] {
+        let x = Tensor::randn(&[4, 16, length, 64], test_opts().dtype(dtype))?.with_grad()?;
+        let mask = Tensor::ones(&[length, length], test_opts().dtype(DType::Bool))?;
+        mask.set_(3, false)?;
+        let output =
+            x.scaled_dot_product_attention(&x, &x, AttentionOptions::default().mask(&mask))?;
+        let largest = |x: Tensor| x.abs()?.amax(..)?.to_dtype(DType::F32)?.item::<f32>();
+        assert_eq!(largest(output.select(2, 3)?)?, 0.0);
+        output.sum(..)?.backward()?;
+        assert!(largest(x.grad().unwrap())?.is_finite());
+    }
+    Ok(())
+}
+
 #[cuda_test]
 fn a_mask_that_is_expanded_or_permuted_gets_a_fused_kernel() -> Result<()> {
     let x = Tensor::randn(&[2, 4, 32, 16], test_opts().dtype(DType::BF16))?.with_grad()?;

@@ -43,11 +43,20 @@ impl Future for Completion {
     type Output = Result<()>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        self.stop_watching();
-        let (false, Ok(Some(event))) = (self.query()?, &self.event) else {
-            return Poll::Ready(Ok(()));
+        let outcome = self.query();
+        let (Ok(false), Ok(Some(event))) = (&outcome, self.event.clone()) else {
+            self.ticket.into_iter().for_each(poller::finish);
+            self.stop_watching();
+            return Poll::Ready(outcome.map(drop));
         };
-        self.ticket = Some(poller::watch(event.clone(), context.waker().clone(), self.site)?);
+        match self.ticket.and_then(|ticket| poller::renew(ticket, context.waker())) {
+            Some(true) => context.waker().wake_by_ref(),
+            Some(false) => {}
+            None => {
+                self.stop_watching();
+                self.ticket = Some(poller::watch(event, context.waker().clone(), self.site)?);
+            }
+        }
         Poll::Pending
     }
 }

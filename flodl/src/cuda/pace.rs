@@ -3,6 +3,9 @@
 //! A look costs up to 30 µs of a core, so a wait that has lasted long gets few: it ends at most 2% or 2 ms late. But a
 //! stream's waits tend to repeat, so the looks are frequent again around the time that the last one took. While they
 //! do repeat, there are few before that time.
+//!
+//! A thread that has slept for long takes over 100 µs to wake. So when a long wait repeats, its task is woken just
+//! before the expected end, and looks for itself from there.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -15,6 +18,11 @@ const AGE_SHARE: u32 = 48;
 const DISTANCE_SHARE: u32 = 4;
 /// Two waits repeat if they differ by less than one of them over this.
 const LIKENESS: u32 = 16;
+
+/// A task looks for itself from this long before the expected end until this long after it.
+const LEAD: Duration = Duration::from_micros(400);
+/// After a shorter wait its thread wakes soon enough, and the looking would cost too much.
+const LONG_WAIT: Duration = Duration::from_millis(20);
 
 /// By the streams' addresses.
 pub(super) struct Paces(BTreeMap<usize, Pace>);
@@ -49,14 +57,32 @@ impl Paces {
         }
     }
 
+    /// Whether a long wait that repeats is about to end.
+    pub fn is_imminent(&self, stream: usize, now: Instant) -> bool {
+        self.0.get(&stream).is_some_and(|pace| {
+            pace.has_lead() && pace.last_wait.abs_diff(now - pace.since) <= LEAD
+        })
+    }
+
     pub fn nap(&self, stream: usize, now: Instant) -> Duration {
-        let nap =
-            self.0.get(&stream).map_or(SHORTEST_NAP, |&Pace { since, last_wait, repeats }| {
-                let (age, near_end) =
-                    (now - since, last_wait.abs_diff(now - since) / DISTANCE_SHARE);
-                if repeats && age < last_wait { near_end } else { near_end.min(age / AGE_SHARE) }
-            });
+        let nap = self.0.get(&stream).map_or(SHORTEST_NAP, |pace| pace.nap(now - pace.since));
         nap.clamp(SHORTEST_NAP, LONGEST_NAP)
+    }
+}
+
+impl Pace {
+    fn has_lead(&self) -> bool {
+        self.repeats && self.last_wait >= LONG_WAIT
+    }
+
+    fn nap(&self, age: Duration) -> Duration {
+        let near_end = self.last_wait.abs_diff(age) / DISTANCE_SHARE;
+        match self.last_wait.checked_sub(age) {
+            Some(left) if self.has_lead() && left > LEAD => left - LEAD,
+            Some(left) if self.has_lead() => left + LEAD / 2,
+            Some(_) if self.repeats => near_end,
+            _ => near_end.min(age / AGE_SHARE),
+        }
     }
 }
 
@@ -70,7 +96,10 @@ mod tests {
         paces.begin(0, start);
         let (mut looks, mut now) = (0, start);
         while now < start + length {
-            (looks, now) = (looks + 1, now + paces.nap(0, now));
+            // The task's own looks cost no wake-up.
+            let is_own = paces.is_imminent(0, now);
+            looks += usize::from(!is_own);
+            now += if is_own { Duration::from_micros(1) } else { paces.nap(0, now) };
         }
         paces.finish(0, now);
         (looks, now - (start + length))
@@ -89,6 +118,7 @@ mod tests {
                 late <= 2 * SHORTEST_NAP && looks < 40 + length.as_millis() as usize / 2,
                 "{late:?}, {looks}"
             );
+            assert!(length < LONG_WAIT || late <= Duration::from_micros(1), "{late:?}");
             assert!(wait(&mut paces, length / 10).1 <= (length / DISTANCE_SHARE).min(LONGEST_NAP));
         }
     }

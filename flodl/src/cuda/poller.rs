@@ -48,20 +48,22 @@ static QUEUE: Mutex<Queue> = Mutex::new(Queue {
 static NEWS: Condvar = Condvar::new();
 
 impl Queue {
-    /// The first stream, from this one on, that has something to watch.
-    fn first_from(&self, stream: usize) -> Option<usize> {
-        self.waiting
-            .range(Ticket { stream, ..Ticket::default() }..)
-            .next()
-            .map(|(ticket, _)| ticket.stream)
+    /// The first ticket of the first stream, from this one on, that has something to watch.
+    fn first_from(&self, stream: usize) -> Option<Ticket> {
+        self.waiting.range(Ticket { stream, ..Ticket::default() }..).next().map(|(own, _)| *own)
     }
 
-    fn streams(&self) -> impl Iterator<Item = usize> {
-        std::iter::successors(self.first_from(0), |stream| self.first_from(stream + 1))
+    fn is_imminent(&self, ticket: Ticket, now: Instant) -> bool {
+        self.paces.is_imminent(ticket.stream, now) && self.first_from(ticket.stream) == Some(ticket)
+    }
+
+    /// The first ticket of each stream.
+    fn firsts(&self) -> impl Iterator<Item = Ticket> {
+        std::iter::successors(self.first_from(0), |first| self.first_from(first.stream + 1))
     }
 }
 
-/// Has `waker` woken, once, when the event is finished or fails.
+/// Has `waker` woken when the event is finished or fails, and maybe just before.
 pub(super) fn watch(event: Arc<EventHandle>, waker: Waker, site: Site) -> Result<Ticket> {
     let mut queue = QUEUE.lock();
     if !queue.has_thread {
@@ -74,12 +76,33 @@ pub(super) fn watch(event: Arc<EventHandle>, waker: Waker, site: Site) -> Result
     queue.issued += 1;
     let (stream, record) = event.place();
     let ticket = Ticket { stream, record, serial: queue.issued };
-    if queue.first_from(stream).is_none_or(|first| first != stream) {
+    if queue.first_from(stream).is_none_or(|first| first.stream != stream) {
         queue.paces.begin(stream, Instant::now());
         NEWS.notify_one();
     }
     queue.waiting.insert(ticket, (event, waker));
     Ok(ticket)
+}
+
+/// Gives an event that is still watched another waker, and says whether the task should look again at once.
+pub(super) fn renew(ticket: Ticket, waker: &Waker) -> Option<bool> {
+    let (mut waker, mut queue) = (waker.clone(), QUEUE.lock());
+    let is_imminent = queue.is_imminent(ticket, Instant::now());
+    let (event, old) = queue.waiting.get_mut(&ticket)?;
+    // One that has been recorded again belongs elsewhere in the queue.
+    (event.place() == (ticket.stream, ticket.record)).then_some(())?;
+    std::mem::swap(old, &mut waker);
+    // As in `cancel`, no waker is dropped under the lock.
+    drop(queue);
+    Some(is_imminent)
+}
+
+/// The task has seen for itself that its event is finished.
+pub(super) fn finish(ticket: Ticket) {
+    let mut queue = QUEUE.lock();
+    if queue.waiting.contains_key(&ticket) {
+        queue.paces.finish(ticket.stream, Instant::now());
+    }
 }
 
 pub(super) fn cancel(ticket: Ticket) {
@@ -93,14 +116,18 @@ fn serve() {
     let mut poller = Poller { swept: Ticket::default() };
     loop {
         let (mut queue, now) = (QUEUE.lock(), Instant::now());
-        match queue.streams().map(|stream| queue.paces.nap(stream, now)).min() {
+        match queue.firsts().map(|first| queue.paces.nap(first.stream, now)).min() {
             Some(nap) => drop(NEWS.wait_for(&mut queue, nap)),
             None => NEWS.wait(&mut queue),
         }
         drop(queue);
         let running = exit::postpone();
-        let finished = poller.round(&mut QUEUE.lock());
-        for (_event, waker) in finished {
+        let (mut queue, now) = (QUEUE.lock(), Instant::now());
+        let mut due = poller.round(&mut queue);
+        let imminent = queue.firsts().filter(|&first| queue.is_imminent(first, now));
+        due.extend(imminent.map(|first| queue.waiting[&first].clone()));
+        drop(queue);
+        for (_event, waker) in due {
             // One executor's panic must not strand every other task.
             let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
         }

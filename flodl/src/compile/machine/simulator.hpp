@@ -26,6 +26,7 @@ enum class Use { kRead, kWrite, kScatter };
 void touch(const void* address, size_t size, size_t alignment, Use use);
 void wait_for_warp();
 void barrier();
+inline void wait_for_previous_kernel() {}
 void fail(const char* fault);
 extern unsigned char* shared_bytes;
 extern uint64_t exchanged[1024];

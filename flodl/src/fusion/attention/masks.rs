@@ -17,7 +17,7 @@ use crate::{DType, Tensor};
 
 /// The host computes a mask once, if all that leads to it is no larger.
 const MOST_BYTES: usize = 1 << 28;
-/// A score that gets this added has no weight. It is what libtorch makes of `false` for cuDNN, and the least `f16`.
+/// A score that gets this added has no weight. It is the least `f16`, which models use for minus infinity.
 const HIDDEN: f64 = -65504.0;
 
 #[derive(Clone, Copy, PartialEq)]

@@ -100,6 +100,14 @@ __device__ __forceinline__ void barrier() {
 #endif
 }
 
+// Lets the next kernel be launched, and waits until the previous one's results can be read.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // The value of the warp's thread whose number differs from ours in these bits.
 template <typename T>
 __device__ __forceinline__ T exchange(T value, int bits) {

@@ -42,6 +42,9 @@ const NAMED_OPERATORS: usize = 5;
 /// All of CUDA's versions take 4 KiB of parameters, and each of ours has 8 bytes.
 pub(crate) const MOST_PARAMETERS: usize = 512;
 
+/// A program with fewer kernels gains too little from launching them early.
+const FEWEST_TO_OVERLAP: usize = 32;
+
 /// A kernel's parameter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Pointer {
@@ -64,6 +67,8 @@ pub(crate) struct Launch {
     pub blocks: usize,
     pub threads: usize,
     pub shared_bytes: usize,
+    /// It may be launched before the previous kernel has ended, and waits for that itself.
+    pub starts_early: bool,
 }
 
 impl Launch {
@@ -105,8 +110,9 @@ impl Launch {
         let threads = parts().next()?.plan.threads();
         parts().all(|part| part.plan.threads() == threads).then_some(())?;
         let pointers: Vec<_> = parts().flat_map(|part| part.pointers.iter().copied()).collect();
-        let (text, room) =
-            (template(&name, &alike, threads), MOST_PARAMETERS.saturating_sub(pointers.len()));
+        let starts_early = overlaps_launches(program, target);
+        let text = template(&name, &alike, threads, starts_early);
+        let room = MOST_PARAMETERS.saturating_sub(pointers.len());
         let (source, sizes) = kernels.specialise(&Template::parse(&text), sizing, room);
         Some(Self {
             name,
@@ -117,12 +123,22 @@ impl Launch {
             blocks: parts().map(|part| part.plan.blocks()).sum(),
             threads,
             shared_bytes: parts().map(|part| part.plan.shared_bytes).max().unwrap_or(0),
+            starts_early,
         })
     }
 }
 
+/// Whether the program is a long chain of loops, as decoding is. The gaps between its kernels are then a tenth of
+/// its time, and CUDA's programmatic dependent launches close them.
+fn overlaps_launches(program: &Program, target: &Target) -> bool {
+    target.has_wgmma
+        && program.nodes.len() >= FEWEST_TO_OVERLAP
+        && program.marks.is_empty()
+        && program.nodes.iter().all(|node| matches!(node.work, Work::Loops(_)))
+}
+
 /// Each part has a range of the blocks. Those that differ only in their pointers share a function.
-fn template(name: &str, alike: &[Vec<Part>], threads: usize) -> String {
+fn template(name: &str, alike: &[Vec<Part>], threads: usize, starts_early: bool) -> String {
     let (mut functions, mut parameters, mut calls) = (String::new(), Vec::new(), String::new());
     let count = |blocks: usize, points| hole(blocks, "unsigned($)", blocks as u64, points);
     let (mut first_block, mut points_before) = (0, 0);
@@ -158,9 +174,12 @@ fn template(name: &str, alike: &[Vec<Part>], threads: usize) -> String {
         );
     }
     let parameters = parameters.join(", ");
-    format!(
-        "{functions}__global__ void __launch_bounds__({threads}) {name}({parameters}{SIZE_PARAMETERS}) {{\n{calls}}}\n"
-    )
+    let wait = if starts_early { "  wait_for_previous_kernel();\n" } else { "" };
+    let text = format!(
+        "{functions}__global__ void __launch_bounds__({threads}) {name}({parameters}{SIZE_PARAMETERS}) {{\n{wait}{calls}}}\n"
+    );
+    // The compiler takes what such a pointer reads for constant, and may load it before the wait.
+    if starts_early { text.replace(" __restrict__", "") } else { text }
 }
 
 impl Pointer {

@@ -3,6 +3,7 @@
 //! Loops read any layout, so most of the copies that this adds join their neighbours and cost nothing.
 
 mod axes;
+mod groups;
 mod padding;
 mod siblings;
 
@@ -15,6 +16,7 @@ use crate::raw::{Use, find_op};
 /// It must run before any call has become a loop.
 pub(super) fn improve(program: &mut Program, target: &Target, trials: &mut dyn Trials) {
     axes::reorder(program, target, trials);
+    groups::make_dense(program, trials);
     siblings::join_products(program, target);
     padding::align_products(program, target);
 }

@@ -29,7 +29,12 @@ fn gradient(name: &str) -> Option<Gradient> {
             |p, grad| Some(grad.if_else(p.x("self")?.gt(0.0), grad * p.x("negative_slope")?))
         }
         "sigmoid_backward" => |p, grad| p.x("output").map(|y| grad * (1.0 - y) * y),
-        "tanh_backward" => |p, grad| p.x("output").map(|y| grad * (-y).mul_add(y, 1.0)),
+        "tanh_backward" => |p, grad| {
+            let y = p.x("output")?;
+            // In 16 bits libtorch's GPU kernel rounds the square, which shows where it is near one.
+            let rounds = p.dtype.size() == 2 && p.call.tensor("output")?.device.is_cuda();
+            Some(grad * if rounds { 1.0 - (y * y).to(p.dtype) } else { (-y).mul_add(y, 1.0) })
+        },
         "silu_backward" => |p, grad| {
             let gate = p.sigmoid(p.x("self")?);
             Some(grad * gate * p.x("self")?.mul_add(1.0 - gate, 1.0))

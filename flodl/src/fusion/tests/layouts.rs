@@ -68,6 +68,23 @@ on_each_device! {
         assert_within(&all, if device.is_cuda() { 5e-3 } else { 1e-5 })
     }
 
+    fn groups_of_an_odd_width_become_one_dense_convolution(device) {
+        let convolve = |all: &[Tensor]| {
+            let options = ConvOptions::default().padding(1).stride(2).groups(3);
+            all[0].tanh()?.conv2d(&(&all[1] * 0.1)?, Some(&all[2]), options)?.tanh()
+        };
+        let all = [6, 4].map(|width| {
+            let shapes: &[&[usize]] = &[&[2, 3 * width, 6, 8], &[15, width, 3, 3], &[15]];
+            case("", shapes, DType::BF16, device, SMALL, convolve)
+        });
+        let all = all.into_iter().collect::<Result<Vec<_>>>()?;
+        let groups = |case: &Case| {
+            Vec::from_iter(case.fused.program.calls().filter_map(|call| call.arg("groups")?.as_number()))
+        };
+        assert_eq!([groups(&all[0]), groups(&all[1])], [[1.into(); 3], [3.into(); 3]]);
+        check(&all, &["convolution", "convolution_backward"])
+    }
+
     fn a_transposition_does_not_reach_the_norms_after_it(device) {
         let all = [case("", &[&[3, 16, 10], &[16, 16], &[16]], DType::F64, device, SMALL, |all| {
             let mut x = all[0].transpose(1, 2)?.sin()?;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use super::{Case, Dice, H100, SITE, assert_within, run};
+use super::{Case, Dice, H100, SITE, assert_within, on_each_device, run};
 use crate::error::Result;
 use crate::fusion::program::{Arg, Call, Node, Work};
 use crate::fusion::{Code, MAIN, segments};
@@ -169,4 +169,22 @@ fn a_graph_ends_at_each_collective_and_where_its_result_is_first_needed() -> Res
     assert!(!all.iter().flat_map(|own| own.clone().skip(1)).any(waits));
     assert!((0..steps.len()).find(|&at| waits(at)) > Some(collectives[1]), "{code}");
     Ok(())
+}
+
+on_each_device! {
+    fn a_kernel_that_starts_early_still_reads_its_predecessors_results(device) {
+        let side = if device.is_cuda() { 1024 } else { 8 };
+        let start = Dice::new(0).tensor(&[side, side], DType::F64, device)?;
+        let chain = Case::new("", device, H100, move || {
+            let turn = |x: Tensor| (&x - x.sin()?.mean_keepdim(0)?)?.cumsum(1)?.sin();
+            let shift = |x: Tensor| &x * 0.5 + (x.flip(&[0])? * 0.4)?.roll(1, 1)?;
+            let damped = |x: Tensor, _| &start + (turn((shift(x)? / side)?)? * 0.5)?;
+            Ok(vec![(0..40).try_fold(start.clone(), damped)?])
+        })?;
+        let launches = &chain.fused.launches;
+        assert!(launches.len() >= 32 && launches.values().all(|own| own.starts_early), "{}", chain.fused);
+        let all = [chain];
+        run(&all)?;
+        assert_within(&all, 1e-9)
+    }
 }

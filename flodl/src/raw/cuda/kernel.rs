@@ -123,7 +123,8 @@ impl KernelHandle {
     }
 
     /// `shape` is the blocks and the threads along three axes each, and the dynamic shared memory. It may go on
-    /// with the blocks of a cluster along three axes, and one for a cooperative launch or else zero.
+    /// with the blocks of a cluster along three axes, one for a cooperative launch or else zero, and likewise
+    /// for a launch that does not wait for the previous kernel.
     ///
     /// # Safety
     ///

@@ -103,6 +103,17 @@ fn with_dense_rows(mut mask: Tensor) -> Result<Tensor> {
     mask.contiguous()
 }
 
+/// For cuDNN, libtorch would add -65,504 where a mask is false. A query that may see no key would then see them all,
+/// where every other kernel gives zeros.
+#[track_caller]
+fn as_bias(mask: Tensor, queries: &Tensor) -> Result<Tensor> {
+    if mask.dtype() != DType::Bool || !mask.device().is_cuda() {
+        return Ok(mask);
+    }
+    let options = TensorOptions { dtype: queries.dtype(), device: mask.device() };
+    mask.where_cond(&Tensor::zeros(&[], options)?, &Tensor::full(&[], f64::NEG_INFINITY, options)?)
+}
+
 /// `[queries, keys]`, true where the key comes after the query. The first query is at the key `first`.
 #[track_caller]
 pub(crate) fn future_keys(lengths: [usize; 2], first: isize, device: Device) -> Result<Tensor> {
@@ -159,7 +170,7 @@ impl Tensor {
         }
         let grouped = groups != heads(self) && groups > 1;
         let (mask, causal) = options.one_restriction(self, keys)?;
-        let mask = mask.map(with_dense_rows).transpose()?;
+        let mask = mask.map(|mask| as_bias(with_dense_rows(mask)?, self)).transpose()?;
         let options =
             AttentionOptions { mask: mask.as_ref(), causal, causal_at_end: false, ..options };
         let AttentionOptions { mask, dropout, scale, .. } = options;

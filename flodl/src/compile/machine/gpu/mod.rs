@@ -314,8 +314,9 @@ struct Loaded(HashMap<usize, Kernel>);
 
 impl Kernels for Loaded {
     fn launch(&self, node: usize, job: &Job, site: Site) -> Result<()> {
-        let Launch { pointers, sizes, matrices, blocks, threads, shared_bytes, .. } =
-            &job.executable.code.launches[&node];
+        let Launch {
+            pointers, sizes, matrices, blocks, threads, shared_bytes, starts_early, ..
+        } = &job.executable.code.launches[&node];
         let address = |pointer: &Pointer| job.addresses[pointer.buffer] + pointer.byte_offset();
         let gpu = Gpu::new(job.executable.code.program.device, site)?;
         let maps = matrices.iter().map(|(start, lines)| {
@@ -329,14 +330,11 @@ impl Kernels for Loaded {
                 .map(Binding::Bits)
                 .chain(maps.iter().map(|map| Binding::Struct(map.map(Binding::Bits).into()))),
         );
+        // A trace of a model times each kernel alone.
+        let is_early = usize::from(*starts_early && job.first_label.is_none());
+        let shape = [*blocks, 1, 1, *threads, 1, 1, *shared_bytes, 1, 1, 1, 0, is_early];
         // SAFETY: from these pointers, the kernel reaches only elements of the operands that were recorded,
         // and each buffer has its size at its address.
-        unsafe {
-            self.0[&node].launch_bound(
-                &[*blocks, 1, 1, *threads, 1, 1, *shared_bytes],
-                &bindings,
-                site,
-            )
-        }
+        unsafe { self.0[&node].launch_bound(&shape, &bindings, site) }
     }
 }

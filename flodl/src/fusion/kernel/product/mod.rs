@@ -138,6 +138,7 @@ impl FusedProduct {
             blocks: tiling.tiles(factors).min(target.multiprocessors / cluster * cluster),
             threads: THREADS,
             shared_bytes: room.total,
+            starts_early: false,
         })
     }
 
