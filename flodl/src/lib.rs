@@ -43,6 +43,7 @@ mod setters;
 #[cfg(feature = "signal")]
 pub mod signal;
 mod tensor;
+mod tensor_options;
 pub mod testing;
 mod text;
 #[cfg(any(feature = "event-camera", feature = "signal"))]

@@ -68,11 +68,7 @@ pub fn autocast<T>(dtype: DType, body: impl FnOnce() -> Result<T>) -> Result<T> 
 
 /// What the innermost [`autocast`] of this thread was given, or `F32` outside any.
 pub fn autocast_dtype() -> DType {
-    match (Switch::Autocast.is_on(), Switch::AutocastF16.is_on()) {
-        (false, _) => DType::F32,
-        (true, false) => DType::BF16,
-        (true, true) => DType::F16,
-    }
+    crate::raw::switch::autocast_dtype()
 }
 
 /// Runs `body` with large linear layers in 8-bit floats, on this thread.

@@ -13,7 +13,7 @@ use crate::error::{Error, Result, Site};
 use crate::fusion::program::{BufferId, Operand, Role};
 use crate::profile::{Stamps, attribution};
 use crate::raw::cuda::{EventHandle, race};
-use crate::raw::observe::tracks_streams;
+use crate::raw::hook::tracks_streams;
 use crate::raw::{Handle, Use};
 use crate::tensor::{Tensor, TensorGroup};
 

@@ -96,7 +96,7 @@ impl Trials for Chooser {
         self.place.is_some()
     }
 
-    fn fastest(&mut self, contests: &[Vec<Code>]) -> Vec<usize> {
+    fn fastest(&mut self, contests: Vec<Vec<Program>>, _: usize) -> Vec<usize> {
         contests.iter().map(|codes| self.place.unwrap().min(codes.len() - 1)).collect()
     }
 }

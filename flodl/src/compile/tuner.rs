@@ -49,8 +49,10 @@ impl Trials for Tuner<'_> {
     }
 
     /// If a contest cannot be held, as when memory is short, the usual way wins.
-    fn fastest(&mut self, contests: &[Vec<Code>]) -> Vec<usize> {
-        let contests = Vec::from_iter(contests.iter().map(|codes| self.describe(codes)));
+    fn fastest(&mut self, contests: Vec<Vec<Program>>, limit: usize) -> Vec<usize> {
+        let target = self.runtime.machine.target();
+        let describe = |ways| self.describe(&Code::for_contest(ways, target, limit)?);
+        let contests = Vec::from_iter(contests.into_iter().map(describe));
         let mut open =
             Vec::from_iter(contests.iter().flatten().filter(|own| self.winner(own).is_none()));
         open.sort_by_key(|contest| &contest.description);

@@ -1,5 +1,6 @@
 //! A queue of work for a GPU.
 
+use crate::raw::hook;
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
@@ -98,7 +99,7 @@ impl CudaStream {
 
     pub(super) fn enter<R>(&self, site: Site, body: impl FnOnce() -> R) -> Result<R> {
         observe::report(site, Event::Stream(StreamEvent::Entered(self.id)))?;
-        observe::track_streams();
+        hook::track_streams();
         self.id.scope(site, body)
     }
 

@@ -1,5 +1,6 @@
-//! The least that each node must move and compute, for the profiler.
+//! The least that each node must move and compute, for the profiler, and an estimate of its time.
 
+use super::Target;
 use std::collections::{HashMap, HashSet};
 
 use super::loops::{Expr, Fold, Function, Loop};
@@ -14,7 +15,30 @@ use crate::scalar::Scalar;
 const OVERWRITERS: [&str; 7] =
     ["copy_", "fill_", "zero_", "uniform_", "normal_", "bernoulli_", "random_"];
 
+/// A GPU does about this many multiplications in the time that it moves a byte: in 16 bits, and in more.
+const MULTIPLICATIONS_PER_BYTE: [usize; 2] = [128, 16];
+/// What a kernel costs even if it is empty, in units of [`Target::launch_bytes`].
+const KERNEL_COST: usize = 4;
+
 impl Node {
+    /// Its time, as the bytes that could be moved in it.
+    pub(super) fn estimated_time(&self, target: &Target) -> usize {
+        let work = match &self.work {
+            Work::Loops(loops) => loops.iter().map(Loop::traffic).sum(),
+            Work::Product(product) => {
+                let multiplications: usize = product.factors.lengths().iter().product();
+                product.epilogue.traffic().max(multiplications / MULTIPLICATIONS_PER_BYTE[0])
+            }
+            Work::Call(call) => {
+                let is_wide =
+                    call.tensors().next().is_some_and(|first| first.form.element_size() > 2);
+                let traffic: usize = call.tensors().map(|tensor| tensor.form.bytes()).sum();
+                traffic.max(call.multiplications() / MULTIPLICATIONS_PER_BYTE[usize::from(is_wide)])
+            }
+        };
+        work + KERNEL_COST * target.launch_bytes
+    }
+
     pub fn cost(&self, program: &Program) -> Cost {
         match &self.work {
             Work::Call(call) => call.cost(),

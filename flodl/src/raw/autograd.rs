@@ -1,13 +1,15 @@
 //! A tensor's gradient, and the backward pass.
 
+use super::hook;
 use std::cell::Cell;
 use std::ptr;
 
 use flodl_sys::{Status, flodl_pass};
 
-use super::cuda::race;
-use super::status::{Failure, check};
-use super::{Handle, ToValue, loaded, observe, thread_log};
+use super::failure::Failure;
+use super::gpu::race;
+use super::status::check;
+use super::{Handle, ToValue, loaded, thread_log};
 use crate::error::{Result, Site, ensure};
 use crate::on_drop::OnDrop;
 
@@ -103,7 +105,7 @@ impl Pass<'_> {
         let _done = OnDrop(|| DEPTH.set(depth));
         let seed = gradient.map_or(ptr::null_mut(), Handle::as_ptr);
         let pass = flodl_pass { root: root.as_ptr(), gradient: seed, retain_graph, create_graph };
-        observe::enter(site);
+        hook::enter(site);
         // SAFETY: the status comes straight from the shim.
         let run = || unsafe { Failure::take(call(&pass)) };
         match race::around_backward(root, site, || thread_log::around(site.op, false, site, run))? {

@@ -1,60 +1,17 @@
 //! Tensors over memory that belongs to another library or process.
-//!
-//! Its owner knows nothing of our streams. So it is given back only once those that have used it are idle.
 
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-use super::cuda::{Gpu, Owner, StreamId};
+use super::gpu::{Gpu, Owner};
+use super::loans::{self, Loan};
 use super::status::check;
 use super::{Form, Handle, Layout, device_code, library};
 use crate::device::Device;
 use crate::error::{ErrorKind, Result, Site, ensure};
-use crate::tensor::TensorOptions;
-
-struct Loan {
-    streams: Mutex<Vec<StreamId>>,
-    _owner: Mutex<Owner>,
-}
-
-/// Each with its storage's identity.
-static LOANS: Mutex<Vec<(usize, Weak<Loan>)>> = Mutex::new(Vec::new());
-static COUNT: AtomicUsize = AtomicUsize::new(0);
-
-impl Drop for Loan {
-    fn drop(&mut self) {
-        COUNT.fetch_sub(1, Relaxed);
-        // This fails only after a device fault, when nothing runs.
-        self.streams.get_mut().iter().for_each(|stream| drop(stream.drain(Site::here("drop"))));
-    }
-}
-
-/// If the tensor's memory is borrowed, its return will wait for the current stream.
-#[inline]
-pub(super) fn note_current_stream(tensor: &Handle, site: Site) -> Result<()> {
-    if COUNT.load(Relaxed) == 0 || !tensor.device().is_cuda() {
-        return Ok(());
-    }
-    let now = tensor.metadata();
-    let loan = LOANS
-        .lock()
-        .iter()
-        .filter(|(own, _)| *own == now.storage)
-        .find_map(|(_, loan)| loan.upgrade());
-    if let Some(loan) = loan {
-        let (stream, mut streams) =
-            (StreamId::current(Gpu::new(now.device, site)?, site)?, loan.streams.lock());
-        if !streams.contains(&stream) {
-            streams.push(stream);
-        }
-    }
-    Ok(())
-}
+use crate::tensor_options::TensorOptions;
 
 impl Handle {
     /// `owner` is dropped with the last view, on whichever thread that is, or at once if this fails.
@@ -76,8 +33,7 @@ impl Handle {
         }
         let bytes = checked_span(address, &layout, options, site)?;
         let (borrow, mut vector) = (library(site)?.core.storage_borrow, ptr::null_mut());
-        COUNT.fetch_add(1, Relaxed);
-        let loan = Arc::new(Loan { streams: Mutex::default(), _owner: Mutex::new(owner) });
+        let loan = Loan::new(owner);
         let (weak, context) = (Arc::downgrade(&loan), Arc::into_raw(loan).cast_mut().cast());
         // SAFETY: the caller answers for the memory, and success gives a count on a tensor.
         let vector = unsafe {
@@ -87,11 +43,7 @@ impl Handle {
             )?;
             Self::adopt(vector).expect("a vector is a tensor")
         };
-        let mut loans = LOANS.lock();
-        loans.retain(|(_, loan)| loan.strong_count() > 0);
-        loans.push((vector.metadata().storage, weak));
-        drop(loans);
-        note_current_stream(&vector, site)?;
+        loans::register(weak, &vector, site)?;
         vector.viewed_as(&Form::new(options.dtype, layout), site)
     }
 }

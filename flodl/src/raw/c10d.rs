@@ -10,7 +10,7 @@ use flodl_sys::{
     self as sys, flodl_backend, flodl_collective, flodl_member, flodl_store, flodl_work,
 };
 
-use super::cuda::Gpu;
+use super::gpu::Gpu;
 use super::status::check;
 use super::{Handle, Op, ToValue, library, loaded};
 use crate::error::{Result, Site};

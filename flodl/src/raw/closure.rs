@@ -3,6 +3,7 @@
 //! Only this thread's tensors lead to a closure and passes run on the calling thread, so a closure
 //! is called and dropped where it was made.
 
+use super::hook;
 use std::cell::RefCell;
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,7 +13,7 @@ use flodl_sys::{flodl_closure, flodl_packer, flodl_tensor, flodl_tensors};
 
 use super::inspect::{self, Callee, Operation};
 use super::status::check;
-use super::{Handle, Owned, ToValue, callback, library, loaded, observe, slice};
+use super::{Handle, Owned, ToValue, callback, library, loaded, slice};
 use crate::error::{Result, Site};
 use crate::on_drop::OnDrop;
 
@@ -37,7 +38,7 @@ pub(super) fn export(closure: Closure) -> flodl_closure {
             };
             (&*context.cast::<Closure>(), slice(given.cast(), count), results)
         };
-        observe::nested(|| callback::run(|| closure(given, results)))
+        hook::nested(|| callback::run(|| closure(given, results)))
     }
 
     unsafe extern "C" fn release(context: *mut c_void) {
@@ -51,6 +52,14 @@ pub(super) fn export(closure: Closure) -> flodl_closure {
 }
 
 impl Handle {
+    /// Has `hook` called after each node of this tensor's history whose number is `first` or more. It is given
+    /// the gradients that the node gave and then those that it got, and has a result for each of the former,
+    /// which is not used.
+    pub fn hook_nodes(&self, first: u64, hook: Closure, site: Site) -> Result<()> {
+        // SAFETY: the tensor is alive.
+        unsafe { check((loaded().hook_nodes)(self.as_ptr(), first, &export(hook)), site) }
+    }
+
     /// The hook is given the gradient, if there is one, and its one result replaces that.
     pub fn add_hook(&self, hook: Closure, site: Site) -> Result<u32> {
         let mut id = 0;
@@ -87,7 +96,7 @@ pub fn record_function(
         let Some(backward) = backward.take() else { return Ok(Vec::new()) };
         let mut slots: Vec<Option<Handle>> = vec![None; outputs.len()];
         let out = slots.as_mut_ptr().cast();
-        observe::enter(site);
+        hook::enter(site);
         // SAFETY: a handle is a pointer and `None` a null one, and there is room for each output.
         unsafe {
             check(record(list(inputs), list(outputs), list(saved), &export(backward), out), site)
@@ -121,7 +130,7 @@ pub fn with_packer<R>(packer: Packer, site: Site, body: impl FnOnce() -> R) -> R
             unsafe { out.write(export(packer(&*(&raw const tensor).cast())?)) };
             Ok(())
         };
-        observe::nested(|| callback::run(pack))
+        hook::nested(|| callback::run(pack))
     }
 
     let set_packer = library(site)?.core.set_packer;

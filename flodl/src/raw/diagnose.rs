@@ -2,8 +2,8 @@
 
 use flodl_sys as sys;
 
-use super::status::Failure;
-use super::{Value, cuda};
+use super::failure::Failure;
+use super::{Value, holders, runtime};
 use crate::error::{Error, ErrorKind, Site};
 
 /// The CUDA errors after which a process cannot use the GPU again.
@@ -60,7 +60,7 @@ const REWORDINGS: &[(&str, &str)] = &[
 pub(super) fn explain(failure: Failure, site: Site, args: &[Value<'_>]) -> Error {
     // After a fault, cuBLAS and cuDNN fail with errors of their own that hide it.
     let on_the_cpu = !args.is_empty() && Value::first_gpu(args).is_none();
-    let fault = if on_the_cpu { None } else { cuda::lasting_failure().filter(is_fault) };
+    let fault = if on_the_cpu { None } else { runtime::lasting_failure().filter(is_fault) };
     if let Some(fault) = fault.as_ref().or(Some(&failure).filter(|&failure| is_fault(failure))) {
         let cause = fault.message.lines().next().unwrap_or_default();
         let message = format!(
@@ -84,7 +84,7 @@ pub(super) fn explain(failure: Failure, site: Site, args: &[Value<'_>]) -> Error
             message += &format!(" and {} more", tensors.len() - named.len());
         }
     }
-    if let Some(holders) = exhausted_gpu(&failure).and_then(cuda::holders::largest) {
+    if let Some(holders) = exhausted_gpu(&failure).and_then(holders::largest) {
         message += &format!(". The largest holders of its memory are: {holders}");
     }
     site.error(kind, message)
@@ -94,8 +94,7 @@ pub(super) fn explain(failure: Failure, site: Site, args: &[Value<'_>]) -> Error
 fn exhausted_gpu(failure: &Failure) -> Option<usize> {
     failure.message.starts_with("CUDA out of memory").then_some(())?;
     let named = || failure.message.split_once(" GPU ")?.1.split(' ').next()?.parse().ok();
-    let current = || cuda::Gpu::current(Site::here("memory")).ok().map(cuda::Gpu::index);
-    named().or_else(current)
+    named().or_else(runtime::current_index)
 }
 
 fn is_fault(failure: &Failure) -> bool {

@@ -3,12 +3,12 @@
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
-use super::cuda::Owner;
+use super::gpu::Owner;
 use super::{Handle, Layout, slice};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{ErrorKind, Result, Site, ensure};
-use crate::tensor::TensorOptions;
+use crate::tensor_options::TensorOptions;
 
 const MAJOR: u32 = 1;
 /// The first with 8-bit floats.

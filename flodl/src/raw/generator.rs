@@ -4,11 +4,9 @@ use std::cell::RefCell;
 use std::ptr;
 use std::rc::Rc;
 
-use flodl_sys::{FLODL_VALUE_GENERATOR, flodl_generator};
-
 use super::observe::{self, Event};
 use super::status::check;
-use super::{Handle, ToValue, Value, cuda, device_code, library, loaded};
+use super::{GeneratorHandle, Handle, device_code, gpu, library, loaded};
 use crate::device::Device;
 use crate::error::{Result, Site};
 use crate::on_drop::OnDrop;
@@ -21,20 +19,15 @@ thread_local! {
 pub fn manual_seed(seed: u64, site: Site) -> Result<()> {
     let seed_all = library(site)?.core.manual_seed;
     observe::report(site, Event::HostWork("sets the seed"))?;
-    let _no_capture = cuda::exclude_draws();
+    let _no_capture = gpu::exclude_draws();
     // SAFETY: it takes any seed.
     unsafe { check(seed_all(seed), site) }
 }
 
-/// One count on a `GeneratorImpl`, never null. Generators are not thread-safe, and this is not `Send`.
-#[derive(PartialEq)]
-#[repr(transparent)]
-pub struct GeneratorHandle(pub(super) *mut flodl_generator);
-
 impl GeneratorHandle {
     pub fn new(device: Device, seed: u64, site: Site) -> Result<Self> {
         if device.is_cuda() {
-            cuda::Gpu::new(device, site)?;
+            gpu::Gpu::new(device, site)?;
         }
         let create = library(site)?.core.generator_new;
         observe::report(site, Event::HostWork("makes a generator"))?;
@@ -61,7 +54,7 @@ impl GeneratorHandle {
 
     /// Bytes on the CPU.
     pub fn state(&self, site: Site) -> Result<Handle> {
-        let (_no_capture, mut state) = (cuda::exclude_draws(), ptr::null_mut());
+        let (_no_capture, mut state) = (gpu::exclude_draws(), ptr::null_mut());
         // SAFETY: the generator is alive, and success gives a count on a tensor.
         let state = unsafe {
             check((loaded().generator_state)(self.0, &mut state), site)?;
@@ -72,13 +65,9 @@ impl GeneratorHandle {
 
     pub fn set_state(&self, state: &Handle, site: Site) -> Result<()> {
         observe::report(site, Event::StateRestored(self, state))?;
-        let _no_capture = cuda::exclude_draws();
+        let _no_capture = gpu::exclude_draws();
         // SAFETY: both are alive, and libtorch checks the state.
         unsafe { check((loaded().generator_set_state)(self.0, state.as_ptr()), site) }
-    }
-
-    pub fn id(&self) -> usize {
-        self.0.addr()
     }
 }
 
@@ -95,26 +84,5 @@ impl GeneratorScope {
         let mut outer = SCOPED.replace(scope);
         let _back = OnDrop(|| SCOPED.set(outer.take()));
         body()
-    }
-}
-
-impl ToValue for GeneratorHandle {
-    fn to_value(&self) -> Value<'_> {
-        Value::handle(FLODL_VALUE_GENERATOR, self.0)
-    }
-}
-
-impl Clone for GeneratorHandle {
-    fn clone(&self) -> Self {
-        // SAFETY: the generator is alive.
-        unsafe { (loaded().generator_retain)(self.0) };
-        Self(self.0)
-    }
-}
-
-impl Drop for GeneratorHandle {
-    fn drop(&mut self) {
-        // SAFETY: this handle owns one count.
-        unsafe { (loaded().generator_release)(self.0) };
     }
 }

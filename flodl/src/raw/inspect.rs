@@ -3,9 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use super::closure::{Closure, export};
-use super::status::check;
-use super::{Handle, OpInfo, Owned, Value, loaded};
+use super::{OpInfo, Owned, Value, loaded};
 use crate::error::{Result, Site};
 use crate::on_drop::OnDrop;
 
@@ -83,14 +81,4 @@ pub fn next_node() -> u64 {
 pub fn running_node() -> Option<u64> {
     // SAFETY: it only reads a variable of this thread.
     Some(unsafe { (loaded().running_node)() }).filter(|&number| number != u64::MAX)
-}
-
-impl Handle {
-    /// Has `hook` called after each node of this tensor's history whose number is `first` or more. It is given
-    /// the gradients that the node gave and then those that it got, and has a result for each of the former,
-    /// which is not used.
-    pub fn hook_nodes(&self, first: u64, hook: Closure, site: Site) -> Result<()> {
-        // SAFETY: the tensor is alive.
-        unsafe { check((loaded().hook_nodes)(self.as_ptr(), first, &export(hook)), site) }
-    }
 }

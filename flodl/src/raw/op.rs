@@ -1,21 +1,19 @@
 //! The one door into libtorch's operators.
 
+use super::hook;
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::OnceLock;
 
 use flodl_sys::flodl_value;
 
+use super::failure::Failure;
 use super::inspect::{self, Callee, Operation};
-use super::owned::Results;
-use super::status::{Failure, check};
-use super::{
-    Handle, OpInfo, Owned, Value, View, cuda, library, loaded, observe, slice, supply, thread_log,
-};
+use super::results::{FromResults, Results, WithAll};
+use super::status::check;
+use super::{OpInfo, Owned, Value, View, gpu, library, loaded, observe, slice, supply, thread_log};
 use crate::device::Device;
-use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result, Site};
-use crate::scalar::Scalar;
 
 /// Calls an ATen operator with the arguments in its schema's order; the rest keep their defaults.
 ///
@@ -69,7 +67,7 @@ impl Op {
 /// Makes a call as an observer sees it: below autograd and autocast. No observer sees this one.
 ///
 /// The results may have any dtype, so they must not reach a user. A caller that draws on a GPU must hold
-/// [`cuda::exclude_draws`].
+/// [`gpu::exclude_draws`].
 pub fn call_kernel(
     op: &OpInfo,
     args: &[Owned],
@@ -146,91 +144,16 @@ unsafe fn call_untyped(
 ) -> Result<()> {
     for arg in args {
         if let View::Device(device @ Device::Cuda(_)) = arg.view() {
-            cuda::Gpu::new(device, site)?;
+            gpu::Gpu::new(device, site)?;
         }
     }
     let draws = op.is_random() && Value::first_gpu(args).is_some() && !observe::is_deferring();
-    let _no_capture = draws.then(cuda::exclude_draws);
-    observe::enter(site);
+    let _no_capture = draws.then(gpu::exclude_draws);
+    hook::enter(site);
     let call = loaded().op_call;
     // SAFETY: the values borrow what they point to, and the caller answers for the rest.
     let call =
         || unsafe { Failure::take(call(&op.0, args.as_ptr().cast(), args.len(), receive, slot)) };
     let failure = thread_log::around(site.op, false, site, call);
     failure.map_or(Ok(()), |failure| Err(failure.into_error(site, args)))
-}
-
-/// Something that an operator returns. It runs below C++ frames, so it must not panic.
-pub trait FromResults: Sized {
-    fn from_results(results: &[Value<'_>]) -> Option<Self>;
-}
-
-/// A result, and all that the operator gave.
-struct WithAll<T>(T, Vec<Owned>);
-
-impl<T: FromResults> FromResults for WithAll<T> {
-    fn from_results(results: &[Value<'_>]) -> Option<Self> {
-        let all = results.iter().map(|result| Owned::of(result).unwrap_or(Owned::None));
-        Some(Self(T::from_results(results)?, all.collect()))
-    }
-}
-
-/// For an operator that works in place, whatever it returns.
-impl FromResults for () {
-    fn from_results(_: &[Value<'_>]) -> Option<Self> {
-        Some(())
-    }
-}
-
-impl FromResults for Handle {
-    fn from_results(results: &[Value<'_>]) -> Option<Self> {
-        match results.first()?.view() {
-            View::Tensor(tensor) => Some(tensor.clone()),
-            _ => None,
-        }
-    }
-}
-
-impl FromResults for Scalar {
-    fn from_results(results: &[Value<'_>]) -> Option<Self> {
-        match results.first()?.view() {
-            View::Number(number) => Some(number),
-            _ => None,
-        }
-    }
-}
-
-impl<T: FromResults> FromResults for Vec<T> {
-    fn from_results(results: &[Value<'_>]) -> Option<Self> {
-        match results.first()?.view() {
-            View::List(items) => items.chunks(1).map(T::from_results).collect(),
-            _ => None,
-        }
-    }
-}
-
-impl FromResults for bool {
-    fn from_results(results: &[Value<'_>]) -> Option<Self> {
-        if let Scalar::Bool(flag) = Scalar::from_results(results)? { Some(flag) } else { None }
-    }
-}
-
-impl FromResults for DType {
-    fn from_results(results: &[Value<'_>]) -> Option<Self> {
-        let Scalar::Int(code) = Scalar::from_results(results)? else { return None };
-        Self::from_code(code.try_into().ok()?)
-    }
-}
-
-impl<T: FromResults> FromResults for (T, T) {
-    fn from_results(results: &[Value<'_>]) -> Option<Self> {
-        Some((T::from_results(results)?, T::from_results(results.get(1..)?)?))
-    }
-}
-
-impl<T: FromResults> FromResults for (T, T, T) {
-    fn from_results(results: &[Value<'_>]) -> Option<Self> {
-        let (second, third) = FromResults::from_results(results.get(1..)?)?;
-        Some((T::from_results(results)?, second, third))
-    }
 }

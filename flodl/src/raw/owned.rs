@@ -1,6 +1,6 @@
 //! Arguments and results that outlive a call.
 
-use super::{FromResults, GeneratorHandle, Handle, List, ToValue, Value, View};
+use super::{GeneratorHandle, Handle, List, ToValue, Value, View};
 use crate::device::Device;
 use crate::scalar::Scalar;
 
@@ -69,14 +69,5 @@ impl ToValue for Owned {
             Self::Generator(generator) => generator.to_value(),
             Self::Tensor(tensor) => tensor.to_value(),
         }
-    }
-}
-
-/// All of an operator's results.
-pub struct Results(pub Vec<Owned>);
-
-impl FromResults for Results {
-    fn from_results(results: &[Value<'_>]) -> Option<Self> {
-        results.iter().map(Owned::of).collect::<Option<_>>().map(Self)
     }
 }

@@ -7,7 +7,8 @@ use std::ffi::{CStr, c_void};
 use flodl_sys::{self as sys, flodl_activity};
 use parking_lot::Mutex;
 
-use super::status::{Failure, check};
+use super::failure::Failure;
+use super::status::check;
 use super::{library, loaded, thread_log};
 use crate::error::{ErrorKind, Result, Site};
 use crate::on_drop::OnDrop;
@@ -20,11 +21,6 @@ pub fn in_range<R>(name: &str, site: Site, body: impl FnOnce() -> R) -> Result<R
     // SAFETY: it ends the range above, on the same thread, after any that `body` began.
     let _end = OnDrop(|| unsafe { (core.range_end)(range) });
     Ok(thread_log::around(name, true, site, body))
-}
-
-/// Whether this thread is being profiled.
-pub(super) fn is_profiling() -> bool {
-    CURRENT.get().is_some()
 }
 
 /// Runs `body`, which waits for a GPU in a way that the profiler would not see.

@@ -1,5 +1,7 @@
 //! The memory that tensors share, and the forms in which they read it.
 
+use super::call_site;
+use super::observe::Event;
 use std::ffi::CStr;
 use std::ptr::{self, NonNull};
 
@@ -12,7 +14,7 @@ use crate::dtype::DType;
 use crate::error::{ErrorKind, Result, Site, ensure};
 use crate::ordering::Region;
 use crate::scalar::Scalar;
-use crate::tensor::TensorOptions;
+use crate::tensor_options::TensorOptions;
 
 /// All that tells one tensor from another over the same storage.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -174,7 +176,7 @@ impl WeakStorage {
 
     /// Gives a placeholder memory of its own, with any values, under all its tensors.
     pub fn allocate(&self, site: Site) -> Result<()> {
-        observe::name_call(site);
+        call_site::name_call(site);
         // SAFETY: this owns a weak count, and no slice of a storage is ever lent out.
         unsafe { check((loaded().placeholder_allocate)(self.0.as_ptr()), site) }
     }
@@ -188,6 +190,34 @@ impl WeakStorage {
 
 /// Tensors over memory that libtorch did not allocate. None of these calls is observed.
 impl Handle {
+    /// Another tensor over the same elements, with no history, of which no observer knows.
+    pub fn alias(&self, site: Site) -> Result<Self> {
+        let mut alias = std::ptr::null_mut();
+        // SAFETY: the tensor is alive, and success gives a count on the new one.
+        unsafe {
+            check((loaded().tensor_alias)(self.as_ptr(), &mut alias), site)?;
+            Ok(Self::adopt(alias).expect("an alias of a tensor is a tensor"))
+        }
+    }
+
+    /// How many distinct tensors use this one's storage, itself included.
+    pub fn storage_holders(&self) -> usize {
+        WeakStorage::of(self).map_or(1, |storage| storage.holders())
+    }
+
+    /// Makes this tensor, under the same identity, refer to the storage of `data`.
+    pub fn set_data(&self, data: &Self, site: Site) -> Result<()> {
+        observe::report(site, Event::HostWork("moves a parameter or a buffer"))?;
+        observe::note_new_state();
+        self.swap_data(data, site)
+    }
+
+    /// Likewise, for a change that a step undoes before it ends, so that a replay need not make it.
+    pub fn swap_data(&self, data: &Self, site: Site) -> Result<()> {
+        // SAFETY: both tensors are alive, and nothing borrows their sizes.
+        unsafe { check((loaded().tensor_set_data)(self.as_ptr(), data.as_ptr()), site) }
+    }
+
     /// A vector of bytes in a new storage, which keeps `owner`'s alive. The memory must be there whenever
     /// a kernel uses it.
     pub fn wrapping(

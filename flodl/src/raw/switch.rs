@@ -4,6 +4,7 @@ use flodl_sys as sys;
 
 use super::library;
 use super::status::check;
+use crate::dtype::DType;
 use crate::error::{Result, Site};
 
 #[derive(Clone, Copy)]
@@ -68,5 +69,14 @@ pub struct Held {
 impl Drop for Held {
     fn drop(&mut self) {
         let _ = self.switch.set(self.before, Site::here("hold"));
+    }
+}
+
+/// What products compute in on this thread.
+pub fn autocast_dtype() -> DType {
+    match (Switch::Autocast.is_on(), Switch::AutocastF16.is_on()) {
+        (false, _) => DType::F32,
+        (true, false) => DType::BF16,
+        (true, true) => DType::F16,
     }
 }

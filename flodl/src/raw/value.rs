@@ -194,3 +194,15 @@ where
         self[..].to_value()
     }
 }
+
+impl ToValue for Handle {
+    fn to_value(&self) -> Value<'_> {
+        Value::handle(sys::FLODL_VALUE_TENSOR, self.as_ptr())
+    }
+}
+
+impl ToValue for GeneratorHandle {
+    fn to_value(&self) -> Value<'_> {
+        Value::handle(sys::FLODL_VALUE_GENERATOR, self.0)
+    }
+}

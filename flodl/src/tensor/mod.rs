@@ -35,6 +35,7 @@ mod shape;
 mod sort;
 mod table;
 
+pub use crate::tensor_options::TensorOptions;
 pub(crate) use attention::future_keys;
 pub use attention::{AttentionOptions, Packing};
 pub(crate) use attention_policy::with_repeatable_attention;
@@ -45,7 +46,6 @@ pub use by_name::{OpValue, call_op};
 pub use conv::ConvOptions;
 pub(crate) use conv::check_extents;
 pub use convert::MemoryFormat;
-pub use create::TensorOptions;
 pub use fft::FftNorm;
 pub use gather::Reduce;
 pub use group::TensorGroup;

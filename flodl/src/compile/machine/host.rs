@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+use crate::raw::hook;
 use std::cell::Cell;
 use std::hash::{BuildHasher, RandomState};
 use std::ptr;
@@ -151,7 +152,7 @@ fn run_in_any_order(job: &Job) -> Result<()> {
         });
         let at = ready.min_by_key(|(rank, _)| *rank).and_then(|(_, queue)| queue.next());
         let at = at.expect("a plan has no cycle");
-        observe::unhooked(|| run.queue(at))?;
+        hook::unhooked(|| run.queue(at))?;
         is_done[at] = true;
         for buffer in code.program.nodes[at].buffers() {
             users_left[buffer] -= 1;

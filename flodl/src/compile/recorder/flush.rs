@@ -1,5 +1,6 @@
 //! Runs the calls that a recording has answered so far, one by one, and gives their placeholders memory.
 
+use crate::raw::hook;
 use std::ffi::CString;
 
 use super::writer::{Origin, Tracked};
@@ -44,7 +45,7 @@ impl Recorder {
         let (program, users) = (&self.writer.program, self.writer.program.users());
         let mut memory: Vec<_> =
             self.writer.tracked.iter().map(|tracked| tracked.alias.clone()).collect();
-        if observe::tracks_streams() {
+        if hook::tracks_streams() {
             memory.iter().flatten().try_for_each(|given| given.keep_for_current_stream(site))?;
         }
         let mut invoker = Invoker::new(&self.writer.generators, &program.rng_restores);

@@ -9,7 +9,7 @@ use crate::autograd::mode::no_grad;
 use crate::compile::invoke::copy_into;
 use crate::compile::key::input_form;
 use crate::error::{Result, Site};
-use crate::raw::observe::tracks_streams;
+use crate::raw::hook::tracks_streams;
 use crate::raw::{Handle, OpInfo, Use, Value};
 use crate::tensor::Tensor;
 

@@ -14,7 +14,7 @@ mod template;
 
 pub(super) use plan::Plan;
 pub(crate) use product::BOX;
-pub(super) use product::{TILE_HEIGHT, Tiling};
+pub(super) use product::TILE_HEIGHT;
 pub(crate) use set::KernelSet;
 pub(super) use set::Sizing;
 

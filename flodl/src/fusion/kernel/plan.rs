@@ -24,6 +24,10 @@ const MOST_LANES_HOLDING: usize = 512;
 const LEAST_CAPACITY: usize = 16;
 /// A GPU moves memory in pieces of this many bytes.
 const SECTOR: usize = 32;
+/// Its cache holds lines of this many.
+const LINE: usize = 128;
+/// About how much that cache holds, in units of [`Target::launch_bytes`].
+const CACHE: usize = 32;
 /// Bytes that are transposed are stored this many at a time.
 const STACK: usize = 8;
 /// A longer loop takes long to compile, and runs out of registers.
@@ -47,6 +51,8 @@ pub struct Plan {
     pub(super) stack: usize,
     pub(super) column_blocks: usize,
     pub(super) row_blocks: usize,
+    /// The blocks go through all rows for some columns, before they come to the next ones.
+    pub(super) goes_by_columns: bool,
     pub(super) shared_bytes: usize,
     /// It is an epilogue, and each of its blocks is one tile of the product.
     pub(super) is_tiled: bool,
@@ -76,7 +82,10 @@ impl Plan {
             }
             (None, Some(_), None) => plan.shape_down(rows, runs, enough_blocks),
             (None, None, None) if rows > 1 => {
-                plan.set_lanes(THREADS.min(1 << runs.trailing_zeros()))
+                let (lanes, band) = (THREADS.min(1 << runs.trailing_zeros()), band(body, target));
+                let band = band.map(|columns| columns / plan.width).filter(|&band| band < runs);
+                plan.goes_by_columns = band.is_some();
+                plan.set_lanes(band.map_or(lanes, |band| band.min(lanes)));
             }
             (None, None, None) => {}
         }
@@ -136,6 +145,7 @@ impl Plan {
             stack: 1,
             column_blocks: 1,
             row_blocks: 1,
+            goes_by_columns: false,
             shared_bytes: 0,
             is_tiled: false,
             wanted_parts: 1,
@@ -233,6 +243,18 @@ fn crossing(body: &Loop, columns: Mask, target: &Target) -> Option<(usize, usize
         let spans = [at.strides[last], body.sizes[last], body.sizes[axis]];
         spans.iter().all(|span| span * dtype.size() >= SECTOR).then_some((axis, dtype.size()))
     })
+}
+
+/// If the loop scatters again and again to tables that overflow the cache, as a graph network's does: a number of columns
+/// that takes one line of each table's row. Those lines are then more likely to be in the cache when they recur.
+fn band(body: &Loop, target: &Target) -> Option<usize> {
+    let tables = || body.accesses().filter(|access| access.lookup.is_some());
+    let recurs =
+        |table: &Access| 4 * body.bytes(table) <= body.extent(body.all_axes()) * table.dtype.size();
+    let bytes: usize = tables().map(|table| body.bytes(table)).sum();
+    let widest = tables().map(|table| table.dtype.size()).max()?;
+    (body.has_scatter() && tables().all(recurs) && bytes > CACHE * target.launch_bytes)
+        .then_some(LINE / widest)
 }
 
 /// Whether all that goes through memory along this axis of the rows is a store of bytes.

@@ -66,7 +66,7 @@ fn dense(node: &Node, program: &mut Program, trials: &mut dyn Trials) -> Option<
 }
 
 /// `[outputs, rows, columns, channels]`, seen as a convolution's weight.
-fn channels_second(mut weight: Operand) -> Operand {
+pub(super) fn channels_second(mut weight: Operand) -> Operand {
     let Layout { sizes, strides, .. } = &mut weight.form.layout;
     sizes[1..].rotate_right(1);
     strides[1..].rotate_right(1);

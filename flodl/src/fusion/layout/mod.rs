@@ -3,6 +3,7 @@
 //! Loops read any layout, so most of the copies that this adds join their neighbours and cost nothing.
 
 mod axes;
+mod depthwise;
 mod groups;
 mod padding;
 mod siblings;
@@ -16,6 +17,7 @@ use crate::raw::{Use, find_op};
 /// It must run before any call has become a loop.
 pub(super) fn improve(program: &mut Program, target: &Target, trials: &mut dyn Trials) {
     axes::reorder(program, target, trials);
+    depthwise::convolve_gradients(program, trials);
     groups::make_dense(program, trials);
     siblings::join_products(program, target);
     padding::align_products(program, target);

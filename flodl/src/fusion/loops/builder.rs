@@ -8,7 +8,7 @@ use super::{
     Way, held_as,
 };
 use crate::dtype::DType;
-use crate::fusion::program::Operand;
+use crate::fusion::buffers::Operand;
 use crate::scalar::Scalar;
 
 pub(in crate::fusion) struct Builder {

@@ -14,7 +14,7 @@ pub(super) use builder::{Builder, Val};
 pub(super) use function::{Fold, Function};
 pub(super) use tidy::Values;
 
-use super::program::{BufferId, Touch};
+use super::buffers::{BufferId, Touch};
 use crate::dtype::DType;
 use crate::ordering::Region;
 

@@ -4,7 +4,7 @@ use super::axes::Axis;
 use super::{
     Access, Affine, Expr, Function, Loop, Mask, Reduction, Store, Value, Values, Way, axes_of,
 };
-use crate::fusion::program::Program;
+use crate::fusion::buffers::Buffer;
 
 impl Loop {
     /// The axes of its reductions that go this way, if it has any.
@@ -14,7 +14,7 @@ impl Loop {
 
     /// A loop that reduces pieces of each row, of at most `longest` elements, and one that finishes.
     /// All its stores must be of whole rows' results. There is none if the rows do not divide.
-    pub fn in_pieces(&self, longest: usize, program: &mut Program) -> Option<[Self; 2]> {
+    pub fn in_pieces(&self, longest: usize, buffers: &mut Vec<Buffer>) -> Option<[Self; 2]> {
         let (row, mut axes) = (self.axes_reduced(Way::Across)?, self.axes());
         let (mut piece, mut length) = (0, 1);
         for axis in axes_of(row).rev() {
@@ -39,18 +39,18 @@ impl Loop {
         let kept = axes_of(body.all_axes() & !piece & !rest).chain(axes_of(rest));
         let totals = Affine::dense(&body.sizes, kept);
         let stages =
-            (length > 1 && !nests).then(|| body.cut(Way::Across, piece, rest, &totals, program));
+            (length > 1 && !nests).then(|| body.cut(Way::Across, piece, rest, &totals, buffers));
         stages.map(|[first, second]| [first.tidied(), second])
     }
 
     /// A loop in which `parts` blocks share its reductions down the rows, and one that finishes.
-    pub fn in_parts(&self, parts: usize, program: &mut Program) -> Option<[Self; 2]> {
+    pub fn in_parts(&self, parts: usize, buffers: &mut Vec<Buffer>) -> Option<[Self; 2]> {
         let (rows, part_axis) = (self.axes_reduced(Way::Down)?, self.sizes.len());
         let body =
             self.on_axes(&[self.axes(), vec![Axis { size: parts, source: None }]].concat(), &[]);
         let order = [part_axis].into_iter().chain(axes_of(self.all_axes() & !rows));
         let totals = Affine::dense(&body.sizes, order);
-        let [mut first, second] = body.cut(Way::Down, rows, 1 << part_axis, &totals, program);
+        let [mut first, second] = body.cut(Way::Down, rows, 1 << part_axis, &totals, buffers);
         for store in &mut first.stores {
             store.pitch = std::mem::take(&mut store.access.at.strides[part_axis]);
         }
@@ -63,7 +63,7 @@ impl Loop {
         &self,
         axis: usize,
         count: usize,
-        program: &mut Program,
+        buffers: &mut Vec<Buffer>,
     ) -> Option<(Vec<Self>, Option<Self>)> {
         let is_reduced = |way| self.axes_reduced(way).is_some_and(|axes| axes >> axis & 1 == 1);
         (self.sizes[axis].is_multiple_of(count) && !is_reduced(Way::Across)).then_some(())?;
@@ -75,7 +75,7 @@ impl Loop {
         if let Some(rows) = self.axes_reduced(Way::Down).filter(|_| is_reduced(Way::Down)) {
             let order = [block_axis].into_iter().chain(axes_of(self.all_axes() & !rows));
             let totals = Affine::dense(&body.sizes, order);
-            let [first, second] = body.cut(Way::Down, rows, 1 << block_axis, &totals, program);
+            let [first, second] = body.cut(Way::Down, rows, 1 << block_axis, &totals, buffers);
             (body, finish) = (first, Some(second));
         }
         let each = (0..count).map(|block| {
@@ -101,7 +101,7 @@ impl Loop {
         inner: Mask,
         outer: Mask,
         totals: &Affine,
-        program: &mut Program,
+        buffers: &mut Vec<Buffer>,
     ) -> [Self; 2] {
         let (late, early): (Vec<_>, Vec<_>) = self
             .stores
@@ -114,7 +114,8 @@ impl Loop {
             let dtype = Some(self.values[id].dtype).filter(|_| reduction.way == way)?;
             first.values[id].expr = Expr::Reduce(Reduction { axes: inner, ..reduction }, input);
             let mut pass_on = |part: Option<Function>| {
-                let buffer = program.temporary(self.extent(totals.axes()) * dtype.size());
+                let buffer =
+                    Buffer::add_temporary(buffers, self.extent(totals.axes()) * dtype.size());
                 let access = Access { buffer, dtype, at: totals.clone(), lookup: None };
                 let value = part.map_or(id, |part| {
                     first.values.push(Value { expr: Expr::Apply(part, vec![id]), dtype });

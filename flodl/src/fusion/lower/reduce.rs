@@ -131,5 +131,5 @@ pub(super) fn in_stages(body: Loop, program: &mut Program, target: &Target) -> V
     if !only_has_totals || body.extent(row) <= 2 * LONG_ROW || rows >= 2 * target.multiprocessors {
         return vec![body];
     }
-    body.in_pieces(LONG_ROW, program).map_or(vec![body], Vec::from)
+    body.in_pieces(LONG_ROW, &mut program.buffers).map_or(vec![body], Vec::from)
 }

@@ -9,7 +9,7 @@
 
 use std::collections::HashMap;
 
-use super::replica::{Replica, Scope, Uses, cost};
+use super::replica::{Replica, Scope, Uses};
 use super::{lifetime, workspace};
 use crate::fusion::Target;
 use crate::fusion::program::{BufferId, Node, Program};
@@ -51,7 +51,7 @@ pub(super) fn lower_peak(
     if load.peak <= wanted && !takes_bargains {
         return best;
     }
-    let work: usize = program.nodes.iter().map(|node| cost(node, target)).sum();
+    let work: usize = program.nodes.iter().map(|node| node.estimated_time(target)).sum();
     let (mut trial, mut evictions, mut spent) = (program.clone(), Vec::new(), 0);
     let (mut prices, mut useful) = (HashMap::new(), 0);
     while (load.peak > wanted || takes_bargains) && evictions.len() < useful + PATIENCE {
@@ -111,7 +111,7 @@ impl Load {
     fn price(&self, replica: &Replica, scope: &Scope<'_>) -> f64 {
         // Replicas that feed replicas all come to life together. So a chain loses every other link first.
         let fed = scope.program.nodes[replica.at..].iter().take_while(|node| node.is_replica);
-        let cost = replica.cost + fed.map(|node| cost(node, scope.target)).sum::<usize>();
+        let cost = replica.cost + fed.map(|node| node.estimated_time(scope.target)).sum::<usize>();
         // One that makes a peak as high as this is the last resort.
         let own_peak = self.before[replica.at] - replica.saving + replica.own_bytes;
         let saving = if own_peak < self.peak { replica.saving } else { 1 };

@@ -8,7 +8,6 @@ mod place;
 mod replica;
 
 pub(super) use evict::Recomputed;
-pub(super) use replica::cost;
 
 use super::dependencies::with_users;
 use super::program::{Buffer, Node, Program};

@@ -7,33 +7,12 @@ use super::workspace;
 use crate::fusion::Target;
 use crate::fusion::kernel::Plan;
 use crate::fusion::loops::{Expr, Loop, Values, held_as};
-use crate::fusion::program::{Buffer, BufferId, Node, Operand, Program, Role, Work};
+use crate::fusion::program::{Buffer, BufferId, Node, Program, Role, Work};
 
 /// The most nodes that are run again for one buffer.
 const MOST_NODES: usize = 24;
 /// An input is kept, and not itself recomputed, if it has at most this share of the evicted bytes.
 const SMALL_SHARE: usize = 16;
-/// A GPU does about this many multiplications in the time that it moves a byte: in 16 bits, and in more.
-const MULTIPLICATIONS_PER_BYTE: [usize; 2] = [128, 16];
-/// What a kernel costs even if it is empty, in units of [`Target::launch_bytes`].
-const KERNEL_COST: usize = 4;
-
-/// A node's estimated time, as the bytes that could be moved in it.
-pub(in crate::fusion) fn cost(node: &Node, target: &Target) -> usize {
-    let work = match &node.work {
-        Work::Loops(loops) => loops.iter().map(Loop::traffic).sum(),
-        Work::Product(product) => {
-            let multiplications: usize = product.factors.lengths().iter().product();
-            product.epilogue.traffic().max(multiplications / MULTIPLICATIONS_PER_BYTE[0])
-        }
-        Work::Call(call) => {
-            let is_wide = call.tensors().next().is_some_and(|first| first.form.element_size() > 2);
-            let traffic: usize = call.tensors().map(|tensor: &Operand| tensor.form.bytes()).sum();
-            traffic.max(call.multiplications() / MULTIPLICATIONS_PER_BYTE[usize::from(is_wide)])
-        }
-    };
-    work + KERNEL_COST * target.launch_bytes
-}
 
 /// For each buffer, the nodes that touch it and those that write to it, in order.
 #[derive(Default)]
@@ -118,10 +97,10 @@ impl Replica {
         kept.dedup();
         let kept = kept.into_iter().map(|buffer| scope.program.buffers[buffer].bytes).sum();
         let saving = bytes.checked_sub(kept).filter(|&saving| saving > bytes / SMALL_SHARE)?;
-        let cost = nodes.iter().map(|node| cost(node, scope.target)).sum();
+        let cost = nodes.iter().map(|node| node.estimated_time(scope.target)).sum();
         let is_affordable = scope.allowance.is_none_or(|allowance| cost <= allowance);
         let own_bytes = most_held(&nodes, &buffers, copy);
-        is_affordable.then_some(Self { at, evicted, copy, nodes, buffers, cost, saving, own_bytes })
+        is_affordable.then_some(Self { at, evicted, copy, nodes, cost, buffers, saving, own_bytes })
     }
 
     pub fn insert(&self, program: &mut Program) {

@@ -174,7 +174,7 @@ impl Blocks<'_> {
     fn of_loop(&self, body: &Loop, program: &mut Program) -> Option<Divided> {
         let large = &body.accesses().find(|access| self.buffers.contains(&access.buffer))?.at;
         let axis = axes_of(large.axes()).max_by_key(|&axis| large.strides[axis])?;
-        let (blocks, finish) = body.in_blocks(axis, self.count, program)?;
+        let (blocks, finish) = body.in_blocks(axis, self.count, &mut program.buffers)?;
         let finishes_large =
             finish.iter().flat_map(Loop::accesses).any(|own| self.buffers.contains(&own.buffer));
         (!finishes_large)

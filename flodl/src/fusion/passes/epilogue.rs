@@ -6,10 +6,12 @@
 //! ```
 
 use crate::fusion::dependencies::with_users;
-use crate::fusion::kernel::{TILE_HEIGHT, Tiling};
+use crate::fusion::kernel::TILE_HEIGHT;
 use crate::fusion::loops::{Access, Affine, Expr, Function, Loop, Value, Way};
-use crate::fusion::program::{Arg, Call, Factors, FusedProduct, Node, Operand, Program, Work};
-use crate::fusion::{Code, Target, Trials, lower, memory};
+use crate::fusion::program::{
+    Arg, Call, Factors, FusedProduct, Node, Operand, Program, Tiling, Work,
+};
+use crate::fusion::{Target, Trials, lower};
 use crate::raw::find_op;
 
 /// A smaller result stays in the cache, and its loop costs little more than a launch.
@@ -47,11 +49,10 @@ pub fn fuse_products(
         readers.filter_map(|reader| Pair::ending_at(reader, program, &users, &order, target));
     let (pairs, contests): (Vec<_>, Vec<_>) = pairs
         .filter_map(|mut pair| pair.contest(program, target).map(|contest| (pair, contest)))
-        .filter(|(_, contest)| contest.iter().all(|code| code.plan.bytes <= limit))
         .unzip();
 
     let mut places = Vec::from_iter(program.nodes.iter().map(|node| vec![node.clone()]));
-    for (pair, winner) in pairs.iter().zip(trials.fastest(&contests)) {
+    for (pair, winner) in pairs.iter().zip(trials.fastest(contests, limit)) {
         let Some((&epilogue, place)) = winner
             .checked_sub(1)
             .and_then(|at| pair.epilogues.get(at))
@@ -124,7 +125,7 @@ impl Pair {
                 tilings.into_iter().map(Epilogue::Generated).chain([Epilogue::CublasLt]).collect();
             let is_worthwhile = result.form.bytes()
                 >= LEAST_BYTES_IN_LAUNCHES * target.launch_bytes
-                && LEAST_SHARE * body.traffic() >= memory::cost(&nodes[product], target);
+                && LEAST_SHARE * body.traffic() >= nodes[product].estimated_time(target);
             let is_possible = result.buffer == load.buffer
                 && nodes[product].stream == nodes[reader].stream
                 && !others.clone().any(is_changed)
@@ -136,17 +137,17 @@ impl Pair {
     }
 
     /// The two nodes as they are, and then joined by each epilogue. It drops those that have no kernel.
-    fn contest(&mut self, program: &Program, target: &Target) -> Option<Vec<Code>> {
+    fn contest(&mut self, program: &Program, target: &Target) -> Option<Vec<Program>> {
         let apart = program.excerpt(&[self.product, self.reader]);
-        let (own, mut codes) =
+        let (own, mut ways) =
             (Self { product: 0, reader: 1, epilogues: Vec::new(), ..*self }, Vec::new());
         self.epilogues.retain(|&epilogue| {
             let mut joined = apart.clone();
             let Some(nodes) = own.joined(epilogue, 0, &mut joined, target) else { return false };
-            codes.push(Code::for_trial(Program { nodes, ..joined }, *target));
+            ways.push(Program { nodes, ..joined });
             true
         });
-        (!codes.is_empty()).then(|| [vec![Code::for_trial(apart, *target)], codes].concat())
+        (!ways.is_empty()).then(|| [vec![apart], ways].concat())
     }
 
     /// The kernel that stands at `place` for both, and then the loop that finishes its reductions, if any.
@@ -200,7 +201,7 @@ impl Pair {
         let ((factors, result), mut finish) = (Factors::of(call, program)?, None);
         if body.axes_reduced(Way::Down).is_some() {
             let [first, second] =
-                body.in_parts(factors.lengths()[0].div_ceil(TILE_HEIGHT), program)?;
+                body.in_parts(factors.lengths()[0].div_ceil(TILE_HEIGHT), &mut program.buffers)?;
             (body, finish) = (first, Some(second));
         }
         let Operand { buffer, form, .. } = result;

@@ -13,7 +13,7 @@ pub fn share_columns(program: &mut Program, target: &Target) {
     for node in std::mem::take(&mut program.nodes) {
         let stages = node.as_loop().and_then(|body| {
             let parts = Some(Plan::of(body, target)?.wanted_parts).filter(|&parts| parts > 1)?;
-            body.in_parts(parts, program)
+            body.in_parts(parts, &mut program.buffers)
         });
         match stages.filter(|stages| stages.iter().all(|stage| Plan::of(stage, target).is_some())) {
             Some(stages) => program.nodes.extend(stages.map(|stage| node.with_loop(stage))),

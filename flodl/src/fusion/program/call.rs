@@ -2,10 +2,9 @@
 
 use std::hash::{Hash, Hasher};
 
-use super::{BufferId, Touch};
+use super::{BufferId, Operand, Touch};
 use crate::device::Device;
-use crate::ordering::Region;
-use crate::raw::{Form, Layout, Op, OpInfo, Use};
+use crate::raw::{Form, Op, OpInfo, Use};
 use crate::scalar::Scalar;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -35,13 +34,6 @@ pub(crate) enum Arg {
     Tensor(Operand, Use),
     /// A tensor on the host, of this form, that stands for this number.
     Constant(Form, Scalar),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Operand {
-    pub buffer: BufferId,
-    pub form: Form,
-    pub device: Device,
 }
 
 /// An argument with its numbers as bits, so that NaN equals itself and zero has a sign.
@@ -108,28 +100,6 @@ impl Eq for Arg {}
 impl Hash for Arg {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.identity().hash(state);
-    }
-}
-
-impl Operand {
-    pub fn sizes(&self) -> &[usize] {
-        &self.form.layout.sizes
-    }
-
-    pub fn numel(&self) -> usize {
-        self.sizes().iter().product()
-    }
-
-    /// Whether it is dense and row-major.
-    pub fn is_contiguous(&self) -> bool {
-        let mut plain = self.form.clone();
-        plain.layout.strides = Layout::contiguous(self.sizes()).strides;
-        plain.reads_as(&self.form)
-    }
-
-    pub(super) fn touch(&self, writes: bool) -> Touch {
-        // An empty tensor still needs its buffer to be there.
-        Touch { buffer: self.buffer, region: self.form.region().unwrap_or(Region::FIRST), writes }
     }
 }
 

@@ -6,8 +6,10 @@ mod call;
 mod kind;
 mod product;
 
-pub(crate) use call::{Arg, Call, Operand};
+pub(crate) use super::buffers::{Buffer, BufferId, Operand, Role, Touch};
+pub(crate) use call::{Arg, Call};
 pub(crate) use kind::{Convolution, Kind, Product};
+pub(super) use product::Tiling;
 pub(crate) use product::{Factors, FusedProduct, Lines};
 
 use std::collections::BTreeSet;
@@ -16,11 +18,7 @@ use super::loops::Loop;
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::Site;
-use crate::ordering::Region;
 use crate::raw::{Form, Layout};
-
-/// A place in [`Program::buffers`]. Passes add buffers, and never remove or renumber one.
-pub(crate) type BufferId = usize;
 
 #[derive(Clone)]
 pub(crate) struct Program {
@@ -63,8 +61,7 @@ impl Program {
 
     /// A new buffer, which nothing outside the program sees.
     pub(super) fn temporary(&mut self, bytes: usize) -> BufferId {
-        self.buffers.push(Buffer::new(bytes, Role::Temporary));
-        self.buffers.len() - 1
+        Buffer::add_temporary(&mut self.buffers, bytes)
     }
 
     /// A contiguous tensor in a new buffer.
@@ -116,45 +113,6 @@ impl Program {
     }
 }
 
-/// A storage.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Buffer {
-    pub bytes: usize,
-    pub role: Role,
-    /// It starts at a multiple of [`Buffer::ALIGNMENT`].
-    pub is_aligned: bool,
-    /// It is given or an output, and lies in the arena: it is copied in before a run, or out after it.
-    pub is_staged: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Role {
-    /// It was there before the step, as a parameter or an input is.
-    Given,
-    /// The step makes it and it is still in use afterwards, as a result or a gradient is.
-    Output,
-    Temporary,
-    /// A temporary that libtorch puts on the host or on the device as it likes. Only calls use it.
-    Unplaced,
-}
-
-impl Buffer {
-    /// The size of a GPU's widest load.
-    pub const ALIGNMENT: usize = 16;
-
-    pub fn new(bytes: usize, role: Role) -> Self {
-        Self { bytes, role, is_aligned: true, is_staged: false }
-    }
-
-    pub fn is_given(&self) -> bool {
-        self.role == Role::Given
-    }
-
-    pub fn is_temporary(&self) -> bool {
-        self.role == Role::Temporary
-    }
-}
-
 #[derive(Clone)]
 pub(crate) struct Node {
     pub work: Work,
@@ -178,13 +136,6 @@ pub(crate) enum Work {
     Loops(Vec<Loop>),
     /// One generated kernel too. Only the passes after the choice of what to recompute meet it.
     Product(Box<FusedProduct>),
-}
-
-/// Some bytes that a node reads or writes.
-pub(crate) struct Touch {
-    pub buffer: BufferId,
-    pub region: Region,
-    pub writes: bool,
 }
 
 impl Node {

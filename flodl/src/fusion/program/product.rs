@@ -2,7 +2,6 @@
 
 use super::{Arg, Buffer, Call, Kind, Operand, Product, Program, Touch};
 use crate::dtype::DType;
-use crate::fusion::kernel::Tiling;
 use crate::fusion::loops::{Loop, Mask};
 use crate::raw::Layout;
 
@@ -13,6 +12,14 @@ pub(crate) struct FusedProduct {
     /// Its axes count through the product in row-major order, and these of them through a row.
     pub epilogue: Loop,
     pub columns: Mask,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::fusion) struct Tiling {
+    /// The columns of a tile.
+    pub width: usize,
+    /// The blocks that share their loads of the right factor.
+    pub cluster: usize,
 }
 
 /// What a product of 16-bit matrices reads.

@@ -97,6 +97,19 @@ on_each_device! {
         check(&all, &[])
     }
 
+    fn tables_that_overflow_the_cache_are_taken_in_bands_of_columns(device) {
+        let passing = |target| {
+            let edges = below(50, &Dice::new(3).tensor(&[2, 1001], DType::F32, device)?)?;
+            case("", &[&[50, 96]], DType::F32, device, target, move |x| {
+                x[0].zeros_like()?.index_add(0, &edges.get(1)?, &x[0].index_select(0, &edges.get(0)?)?.relu()?)
+            })
+        };
+        let all = [passing(SMALL)?, passing(H100)?];
+        let has_bands = |case: &Case| case.fused.kernels().iter().any(|own| own.source.contains("part = block %"));
+        assert_eq!(all.each_ref().map(has_bands), [true, false]);
+        check(&all, &[])
+    }
+
     fn many_small_gradients_of_one_row_are_not_lost_in_16_bits(device) {
         let table = Tensor::zeros(&[2, 8], DType::BF16.into())?.to(device)?.with_grad()?;
         let tokens = Tensor::zeros(&[1024], DType::I64.into())?.to(device)?;

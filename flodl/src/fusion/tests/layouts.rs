@@ -85,6 +85,19 @@ on_each_device! {
         check(&all, &["convolution", "convolution_backward"])
     }
 
+    fn a_depthwise_gradient_is_a_forward_convolution_unless_it_has_a_stride(device) {
+        let options = ConvOptions::default().groups(8);
+        let all = [options.padding([1, 2]), options.padding([3, 0]).dilation([2, 1]), options.stride(2)].map(|options| {
+            case("", &[&[2, 8, 9, 10], &[8, 1, 3, 5], &[8]], DType::BF16, device, SMALL, move |all| {
+                all[0].tanh()?.conv2d(&(&all[1] * 0.2)?, Some(&all[2]), options)?.tanh()
+            })
+        });
+        let all = all.into_iter().collect::<Result<Vec<_>>>()?;
+        let forward = |case: &Case| case.calls().iter().filter(|&&call| call == "convolution").count();
+        assert_eq!(Vec::from_iter(all.iter().map(forward)), [2, 2, 1]);
+        check(&all, &["convolution", "convolution_backward"])
+    }
+
     fn a_transposition_does_not_reach_the_norms_after_it(device) {
         let all = [case("", &[&[3, 16, 10], &[16, 16], &[16]], DType::F64, device, SMALL, |all| {
             let mut x = all[0].transpose(1, 2)?.sin()?;

@@ -1,5 +1,6 @@
 //! GPU memory that libtorch's allocator does not hold, behind addresses that never move.
 
+use crate::raw::holders;
 use std::collections::BTreeMap;
 
 use flodl_sys::flodl_memory;
@@ -116,6 +117,7 @@ impl Usage {
         let flodl_memory { peak_allocated, peak_reserved, .. } =
             usage.add_to(gpu.allocators_memory(site)?);
         *usage = Self { held: change(usage.held), peak_allocated, peak_reserved };
+        holders::note_arenas(gpu.index(), usage.held);
         gpu.reset_allocators_peaks(site)
     }
 
@@ -128,11 +130,6 @@ impl Usage {
             ..allocators
         }
     }
-}
-
-/// What a GPU's ranges hold.
-pub(super) fn mapped_bytes(gpu: usize) -> usize {
-    USAGE.try_lock().and_then(|all| Some(all.get(&gpu)?.held)).unwrap_or(0)
 }
 
 impl Gpu {

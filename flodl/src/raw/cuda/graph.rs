@@ -1,36 +1,17 @@
-//! An owned CUDA graph, and the locks that captures need.
+//! An owned CUDA graph.
 
 use std::cell::Cell;
 use std::ptr;
 use std::sync::Arc;
 
 use flodl_sys::flodl_graph;
-use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
+use parking_lot::Mutex;
 
-use super::{EventHandle, Gpu, StreamId};
+use super::{EventHandle, Gpu, StreamId, exclude_captures, exclude_draws};
 use crate::error::{Result, Site, ensure};
 use crate::on_drop::OnDrop;
 use crate::raw::GeneratorHandle;
 use crate::raw::status::check;
-
-type Lock = ReentrantMutexGuard<'static, ()>;
-
-/// Waits for any capture on another thread, and holds off the next. A device-wide wait breaks a capture.
-/// None of the user's code runs under this lock, and no compiler.
-pub fn exclude_captures() -> Lock {
-    static LOCK: ReentrantMutex<()> = ReentrantMutex::new(());
-    LOCK.lock()
-}
-
-/// Waits for other threads' draws on a GPU, and for their captures that use generators. A thread that takes
-/// both locks takes this one second.
-///
-/// Such a capture puts the device's generator, which all threads share, into a state in which other
-/// draws fail; and libtorch changes that state without a lock.
-pub fn exclude_draws() -> Lock {
-    static LOCK: ReentrantMutex<()> = ReentrantMutex::new(());
-    LOCK.lock()
-}
 
 /// Runs `body`, which queues work on `stream` that uses a generator's state on the device.
 ///

@@ -1,5 +1,6 @@
 //! Copies that run while the host goes on, and the guards that make them safe.
 
+use crate::raw::hook;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use super::{EventHandle, Gpu, StreamId};
 use crate::dtype::Element;
 use crate::error::{ErrorKind, Result, Site};
 use crate::raw::status::check;
-use crate::raw::{Handle, loaded, observe};
+use crate::raw::{Handle, loaded};
 
 /// Pinned elements, of which no slice is lent while a copy may be using them.
 pub struct Pinned<T> {
@@ -38,7 +39,7 @@ impl<T: Element> Pinned<T> {
         let pinned = Self::unset(tensor.metadata().numel, site)?;
         tensor.check_slice::<T>(pinned.len, site)?;
         let (copy, memory) = (loaded().tensor_copy_to_host, pinned.block.memory.as_ptr());
-        observe::enter(site);
+        hook::enter(site);
         // SAFETY: the block is idle, and has room for the elements.
         unsafe { check(copy(tensor.as_ptr(), memory.cast()), site) }?;
         Ok(pinned)
@@ -128,7 +129,7 @@ impl<T> Drop for Pinned<T> {
 /// `host` must be pinned, have room for the tensor's elements, and be left alone until the current
 /// stream has finished the copy.
 unsafe fn queue_copy(tensor: &Handle, host: *mut u8, to_host: bool, site: Site) -> Result<()> {
-    observe::enter(site);
+    hook::enter(site);
     // SAFETY: as the caller promises.
     unsafe { check((loaded().tensor_queue_copy)(tensor.as_ptr(), host.cast(), to_host), site) }
 }

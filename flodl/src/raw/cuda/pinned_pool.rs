@@ -1,6 +1,7 @@
 //! Blocks of pinned memory. Pinning is slow and unpinning waits for the GPU, so unused blocks are
 //! kept; and one that a copy may still be using is neither lent nor freed.
 
+use crate::raw::runtime::runtime;
 use std::collections::{BTreeMap, VecDeque};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -105,4 +106,14 @@ pub(super) fn trim(bytes: usize, site: Site) {
         // SAFETY: the block is ours alone, and no copy uses it.
         unsafe { (block.gpu.api.pinned_free)(block.memory.as_ptr().cast()) };
     }
+}
+
+/// Returns the unused memory of this pool and of libtorch's allocator, on every device, to the driver.
+pub fn empty_cache(site: Site) -> Result<()> {
+    let api = runtime(site)?.api;
+    observe::report(site, Event::HostWork("empties the memory cache"))?;
+    let _no_capture = exclude_captures();
+    trim(0, site);
+    // SAFETY: CUDA has started.
+    unsafe { check((api.empty_cache)(), site) }
 }

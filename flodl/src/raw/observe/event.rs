@@ -7,7 +7,7 @@ use std::sync::Arc;
 use flodl_sys::flodl_answer;
 
 use crate::error::{Result, Site};
-use crate::raw::cuda::{EventHandle, StreamId};
+use crate::raw::gpu::{EventHandle, StreamId};
 use crate::raw::status::check;
 use crate::raw::{GeneratorHandle, Handle, OpInfo, Value, loaded};
 
@@ -69,8 +69,8 @@ pub trait ReplayHook {
 
 /// The way to give an operator's results without running it.
 pub struct Answer {
-    pub(super) slot: *mut flodl_answer,
-    pub(super) is_given: Cell<bool>,
+    pub(in crate::raw) slot: *mut flodl_answer,
+    pub(in crate::raw) is_given: Cell<bool>,
 }
 
 impl Answer {

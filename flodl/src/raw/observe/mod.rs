@@ -6,12 +6,9 @@
 
 mod epoch;
 mod event;
-mod hook;
 
 pub use epoch::{note_new_state, state_epoch};
 pub use event::{Answer, Event, ReplayHook, StreamEvent};
-pub(super) use hook::{enter, latest_call, name_call, nested};
-pub use hook::{track_streams, tracks_streams, unhooked};
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -81,7 +78,7 @@ pub fn setting_up<R>(site: Site, body: impl FnOnce() -> Result<R>) -> Result<R> 
 }
 
 #[inline]
-fn has_observers() -> bool {
+pub(super) fn has_observers() -> bool {
     ACTIVE.get()
 }
 

@@ -5,7 +5,8 @@ use crate::error::{Result, Site};
 use crate::raw::aten;
 use crate::raw::cuda::Gpu;
 use crate::raw::switch::Switch;
-use crate::{DType, Device, Tensor, autocast_dtype};
+use crate::raw::switch::autocast_dtype;
+use crate::{DType, Device, Tensor};
 
 /// Some cards have no backward pass for wider heads.
 const WIDEST_HEAD: usize = 192;

@@ -3,6 +3,7 @@
 //! NCCL needs a collective to be captured on all ranks or on none, and each rank captures when its own shapes and its
 //! memory say so. So none is ever captured, and the ranks have nothing to agree on. NCCL's watchdog also sees them all.
 
+use crate::raw::hook;
 use std::collections::HashMap;
 use std::ops::Range;
 
@@ -15,7 +16,6 @@ use crate::error::{Result, Site};
 use crate::fusion::program::{Call, Node};
 use crate::fusion::{COLLECTIVES, Step, segments};
 use crate::raw::cuda::{EventHandle, GraphHandle, StreamId};
-use crate::raw::observe;
 
 pub(super) struct CudaGraphs {
     segments: Vec<Segment>,
@@ -87,7 +87,7 @@ impl CudaGraphs {
             }
             stamp(marks)?;
             side.wait_stream(origin, site)?;
-            observe::unhooked(|| side.scope(site, || run.queue(at)))??;
+            hook::unhooked(|| side.scope(site, || run.queue(at)))??;
             ends.insert(at, side.new_event(site)?);
             Ok(())
         });

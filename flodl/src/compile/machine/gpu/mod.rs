@@ -4,6 +4,7 @@
 
 mod graphs;
 
+use crate::raw::hook;
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::collections::btree_map::{BTreeMap, Entry};
@@ -117,7 +118,7 @@ impl GpuMachine {
         let mut marks: usize = code.plan.steps[..range.start].iter().map(|step| step.marks).sum();
         let mut nodes =
             range.clone().map(|at| (at, (&code.program.nodes[at], &code.plan.steps[at])));
-        let queued = observe::unhooked(|| {
+        let queued = hook::unhooked(|| {
             nodes.try_for_each(|(at, (node, step))| {
                 let (stream, site) = (streams[&way.stream_of(step)], node.site);
                 (marks..marks + step.marks)

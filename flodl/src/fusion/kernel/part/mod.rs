@@ -160,6 +160,11 @@ impl Writer<'_> {
         } else if self.plan.table.rows == 0 {
             // This spares each thread a division if the number of blocks is a parameter.
             emit!(self, "const Index part = 0, first = Index(block) * {lanes} + lane;");
+        } else if self.plan.goes_by_columns {
+            let row_blocks =
+                derived_size(self.plan.row_blocks, self.body.extent(self.plan.table.rows));
+            emit!(self, "const Index part = block % {row_blocks};");
+            emit!(self, "const Index first = Index(block / {row_blocks}) * {lanes} + lane;");
         } else {
             emit!(self, "const Index part = block / {column_blocks};");
             emit!(self, "const Index first = Index(block % {column_blocks}) * {lanes} + lane;");

@@ -6,7 +6,7 @@ use super::template::{SIZE_ARGUMENTS, SIZE_PARAMETERS, Template, size};
 use super::{KernelSet, Launch, MOST_PARAMETERS, Plan, Pointer, Sizing};
 use crate::fusion::Target;
 use crate::fusion::loops::Way;
-use crate::fusion::program::{Factors, FusedProduct, Lines, Operand, Program};
+use crate::fusion::program::{Factors, FusedProduct, Lines, Operand, Program, Tiling};
 
 pub(super) const PRELUDE: &str = concat!(include_str!("hopper.cuh"), include_str!("product.cuh"));
 
@@ -22,14 +22,6 @@ const BOX_ALIGNMENT: usize = 1024;
 const MOST_STAGES: usize = 8;
 /// A product that is less deep is limited by memory, and not by the cache that a cluster spares.
 const LEAST_DEPTH_FOR_CLUSTERS: usize = 256;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::fusion) struct Tiling {
-    /// The columns of a tile.
-    pub width: usize,
-    /// The blocks that share their loads of the right factor.
-    cluster: usize,
-}
 
 impl Tiling {
     /// Those that may be the fastest.

@@ -6,10 +6,9 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use flodl_sys::flodl_event;
 
-use super::race::{self, Awaited};
+use super::race::{self};
 use super::{Gpu, StreamId};
 use crate::error::{Result, Site, ensure};
-use crate::raw::observe::{self, Event};
 use crate::raw::status::check;
 
 static RECORDS: AtomicU64 = AtomicU64::new(0);
@@ -78,14 +77,6 @@ impl EventHandle {
         (self.stream.load(Relaxed), self.record.load(Relaxed))
     }
 
-    #[inline]
-    pub fn record(&self, stream: StreamId, site: Site) -> Result<()> {
-        observe::report(site, Event::HostWork("records an event"))?;
-        self.stamp(stream, site)?;
-        self.note_record(stream);
-        Ok(())
-    }
-
     /// Notes that it has been recorded in the latest work of `stream`, such as a graph.
     #[inline]
     pub fn note_record(&self, stream: StreamId) {
@@ -110,17 +101,6 @@ impl EventHandle {
         unsafe { check((gpu.api.event_record)(*pointer, gpu.index, stream.as_raw().cast()), site) }
     }
 
-    #[inline]
-    pub fn query(&self, site: Site) -> Result<bool> {
-        observe::report(site, Event::HostWork("polls an event"))?;
-        let awaited = Awaited::event(self.pointer.addr());
-        let complete = self.peek(site)?;
-        if complete {
-            awaited.finished();
-        }
-        Ok(complete)
-    }
-
     /// A query for flodl's own ends, from which the race check must not learn an order.
     #[inline]
     pub fn peek(&self, site: Site) -> Result<bool> {
@@ -130,20 +110,6 @@ impl EventHandle {
             check((self.gpu.api.event_query)(self.pointer, self.gpu.index, &mut complete), site)
         }?;
         Ok(complete)
-    }
-
-    pub fn synchronize(&self, site: Site) -> Result<()> {
-        observe::report(site, Event::HostWork("waits for an event"))?;
-        let awaited = Awaited::event(self.pointer.addr());
-        // SAFETY: the event is alive.
-        unsafe { check((self.gpu.api.event_synchronize)(self.pointer, self.gpu.index), site) }?;
-        awaited.finished();
-        Ok(())
-    }
-
-    /// Like `synchronize`, but a profiler shows no wait if there is none.
-    pub fn await_if_pending(&self, site: Site) -> Result<()> {
-        if self.query(site)? { Ok(()) } else { self.synchronize(site) }
     }
 
     pub fn milliseconds_until(&self, end: &Self, site: Site) -> Result<f32> {

@@ -2,9 +2,10 @@
 //!
 //! It is on this floor because it must see the first tensor that is made on a GPU.
 
+use crate::raw::runtime::CHECKS_STREAMS;
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
@@ -13,7 +14,6 @@ use crate::error::{ErrorKind, Result, Site};
 use crate::ordering::{Access, Clock, Ordering, Region};
 use crate::raw::{Handle, Layout, OpInfo, Use, Value};
 
-static ON: AtomicBool = AtomicBool::new(false);
 static CHECK: Mutex<Option<Check>> = Mutex::new(None);
 
 thread_local! {
@@ -27,20 +27,16 @@ thread_local! {
 
 #[inline]
 pub fn is_on() -> bool {
-    ON.load(Relaxed)
+    CHECKS_STREAMS.load(Relaxed)
 }
 
 /// Switching on starts from no knowledge, since waits were missed while it was off.
 pub fn set(on: bool) {
     let mut check = CHECK.lock();
-    if on != check.is_some() {
-        *check = on.then(|| Check {
-            ordering: Ordering::new(),
-            streams: Vec::new(),
-            events: HashMap::new(),
-        });
+    if !on {
+        *check = None;
     }
-    ON.store(on, Relaxed);
+    CHECKS_STREAMS.store(on, Relaxed);
 }
 
 struct Check {
@@ -53,7 +49,9 @@ struct Check {
 
 #[inline]
 fn with<R>(action: impl FnOnce(&mut Check) -> R) -> Option<R> {
-    if is_on() { CHECK.lock().as_mut().map(action) } else { None }
+    let mut check = is_on().then(|| CHECK.lock()).filter(|_| is_on())?;
+    let new = || Check { ordering: Ordering::new(), streams: Vec::new(), events: HashMap::new() };
+    Some(action(check.get_or_insert_with(new)))
 }
 
 impl Check {
@@ -93,7 +91,7 @@ pub(super) fn event_recorded(event: usize, stream: StreamId) {
     });
 }
 
-pub(super) fn event_awaited(event: usize, stream: StreamId) {
+pub(in crate::raw) fn event_awaited(event: usize, stream: StreamId) {
     with(|check| check.events.get(&event).cloned().map(|moment| check.wait(stream, &moment)));
 }
 
@@ -103,7 +101,7 @@ pub(super) fn event_dropped(event: usize) {
 
 /// Work that the host is about to ask after. It is noted first, since other threads may add more.
 #[must_use]
-pub(super) struct Awaited(Vec<Clock>);
+pub(in crate::raw) struct Awaited(Vec<Clock>);
 
 impl Awaited {
     #[inline]

@@ -1,54 +1,19 @@
-//! Starting CUDA, and calls that concern a whole device.
+//! Calls that concern a whole device.
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::fmt;
 use std::mem::MaybeUninit;
-use std::sync::OnceLock;
 
 use flodl_sys::{Cuda, flodl_memory, flodl_properties};
 use parking_lot::Mutex;
 
-use super::race::{self, Awaited};
-use super::{exclude_captures, holders, pinned_pool};
 use crate::device::Device;
 use crate::error::{ErrorKind, Result, Site, ensure};
 use crate::on_drop::OnDrop;
-use crate::raw::observe::{self, Event};
-use crate::raw::status::{Failure, check};
-use crate::raw::{Handle, borrowed, device_from_code, library};
-
-struct Runtime {
-    api: &'static Cuda,
-    device_count: usize,
-}
-
-static RUNTIME: OnceLock<Result<Runtime, String>> = OnceLock::new();
-
-fn runtime(site: Site) -> Result<&'static Runtime> {
-    let library = library(site)?;
-    let started = RUNTIME.get_or_init(|| {
-        let api = library.cuda.as_ref().map_err(String::clone)?;
-        if crate::environment::is_set("FLODL_CHECK_STREAMS") {
-            race::set(true);
-        }
-        let mut count = 0;
-        // SAFETY: it writes one integer.
-        match unsafe { Failure::take((api.init)(&mut count)) } {
-            None => {
-                holders::start(api);
-                Ok(Runtime { api, device_count: count as usize })
-            }
-            Some(failure) => Err(failure.message),
-        }
-    });
-    started.as_ref().map_err(|cause| site.error(ErrorKind::CudaUnavailable, cause))
-}
-
-/// At least one, or the reason why there is none.
-pub fn device_count(site: Site) -> Result<usize> {
-    Ok(runtime(site)?.device_count)
-}
+use crate::raw::runtime::{Runtime, runtime};
+use crate::raw::status::check;
+use crate::raw::{device_from_code, library};
 
 /// The runtime's and the driver's, as CUDA encodes them. It needs no device.
 pub fn versions(site: Site) -> Result<(i32, i32)> {
@@ -60,38 +25,11 @@ pub fn versions(site: Site) -> Result<(i32, i32)> {
     Ok((runtime, driver))
 }
 
-/// The error with which every CUDA call now fails, if there is one.
-pub(in crate::raw) fn lasting_failure() -> Option<Failure> {
-    let runtime = RUNTIME.get()?.as_ref().ok()?;
-    // SAFETY: CUDA has started.
-    unsafe { Failure::take((runtime.api.lasting_error)()) }
-}
-
-/// Returns the allocator's unused memory, on every device, to the driver.
-pub fn empty_cache(site: Site) -> Result<()> {
-    let api = runtime(site)?.api;
-    observe::report(site, Event::HostWork("empties the memory cache"))?;
-    let _no_capture = exclude_captures();
-    pinned_pool::trim(0, site);
-    // SAFETY: CUDA has started.
-    unsafe { check((api.empty_cache)(), site) }
-}
-
-impl Handle {
-    /// Once this tensor is freed, its memory is not reused until the current stream has got there.
-    pub fn keep_for_current_stream(&self, site: Site) -> Result<()> {
-        let Some(Ok(runtime)) = RUNTIME.get() else { return Ok(()) };
-        borrowed::note_current_stream(self, site)?;
-        // SAFETY: the tensor is alive. A storage that threads share had its first call before.
-        unsafe { check((runtime.api.keep_for_stream)(self.as_ptr()), site) }
-    }
-}
-
 /// A GPU that is known to exist.
 #[derive(Clone, Copy)]
 pub struct Gpu {
     pub(in crate::raw) api: &'static Cuda,
-    pub(super) index: i32,
+    pub(in crate::raw) index: i32,
 }
 
 impl Gpu {
@@ -130,16 +68,6 @@ impl Gpu {
     pub fn make_current(self, site: Site) -> Result<()> {
         // SAFETY: the device exists.
         unsafe { check((self.api.set_device)(self.index), site) }
-    }
-
-    pub fn synchronize(self, site: Site) -> Result<()> {
-        observe::report(site, Event::HostWork("waits for the GPU"))?;
-        let _no_capture = exclude_captures();
-        let awaited = Awaited::streams(|stream| stream.gpu() == self);
-        // SAFETY: the device exists.
-        unsafe { check((self.api.synchronize)(self.index), site) }?;
-        awaited.finished();
-        Ok(())
     }
 
     /// Runs `body` with this device current, and puts the other back even on a panic.
@@ -187,7 +115,7 @@ impl Gpu {
         Ok(device_from_code(code.into()))
     }
 
-    pub(super) fn allocators_memory(self, site: Site) -> Result<flodl_memory> {
+    pub(in crate::raw) fn allocators_memory(self, site: Site) -> Result<flodl_memory> {
         let mut memory = MaybeUninit::uninit();
         // SAFETY: the device exists, and success fills every field.
         unsafe {
@@ -196,7 +124,7 @@ impl Gpu {
         }
     }
 
-    pub(super) fn reset_allocators_peaks(self, site: Site) -> Result<()> {
+    pub(in crate::raw) fn reset_allocators_peaks(self, site: Site) -> Result<()> {
         // SAFETY: the device exists.
         unsafe { check((self.api.reset_peak_memory)(self.index), site) }
     }

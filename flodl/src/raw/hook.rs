@@ -5,17 +5,17 @@ use std::cell::Cell;
 
 use flodl_sys::{flodl_answer, flodl_observer, flodl_op, flodl_value};
 
-use super::{Answer, Event, has_observers, report};
+use super::call_site::{latest_call, name_call};
+use super::gpu::race;
+use super::observe::{Answer, Event, has_observers, report};
+use super::{OpInfo, Use, callback, loaded, profiler, slice};
 use crate::error::{Result, Site};
 use crate::on_drop::OnDrop;
-use crate::raw::cuda::race;
-use crate::raw::{OpInfo, Use, callback, loaded, profiler, slice};
 
 thread_local! {
     static TRACKS_STREAMS: Cell<bool> = const { Cell::new(false) };
     static UNHOOKED: Cell<bool> = const { Cell::new(false) };
     static HOOKED: Cell<bool> = const { Cell::new(false) };
-    static SITE: Cell<Site> = const { Cell::new(Site::here("libtorch")) };
 }
 
 pub fn tracks_streams() -> bool {
@@ -30,7 +30,7 @@ pub fn track_streams() {
 
 /// Must come before each call into libtorch that runs operators, and names it.
 #[inline]
-pub(in crate::raw) fn enter(site: Site) {
+pub(super) fn enter(site: Site) {
     profiler::note_call(site);
     install_hook(site);
 }
@@ -46,20 +46,10 @@ fn install_hook(site: Site) {
     }
 }
 
-/// Names the call that this thread is in, for whatever libtorch allocates meanwhile.
-#[inline]
-pub(in crate::raw) fn name_call(site: Site) {
-    SITE.set(site);
-}
-
-pub(in crate::raw) fn latest_call() -> Site {
-    SITE.get()
-}
-
 /// Runs `body` with no observers, no race check and no tracking of tensors across streams. It
 /// answers for the order of its work and of the reuse of its memory.
 pub fn unhooked<R>(body: impl FnOnce() -> R) -> R {
-    let (outer, site) = (UNHOOKED.replace(true), SITE.get());
+    let (outer, site) = (UNHOOKED.replace(true), latest_call());
     // This may be inside a backward pass, which goes on with no further call from Rust.
     let _resume = OnDrop(|| {
         UNHOOKED.set(outer);
@@ -79,7 +69,7 @@ unsafe extern "C" fn on_operator(
     let answer = Answer { slot, is_given: Cell::new(false) };
     let event =
         if slot.is_null() { Event::Return(values) } else { Event::Call(op, values, &answer) };
-    callback::run(|| handle(SITE.get(), event))
+    callback::run(|| handle(latest_call(), event))
 }
 
 fn handle(site: Site, event: Event<'_>) -> Result<()> {
@@ -105,8 +95,8 @@ fn handle(site: Site, event: Event<'_>) -> Result<()> {
 }
 
 /// Runs code that libtorch called, and then names the outer call again.
-pub(in crate::raw) fn nested<R>(body: impl FnOnce() -> R) -> R {
-    let outer = SITE.get();
-    let _back = OnDrop(|| SITE.set(outer));
+pub(super) fn nested<R>(body: impl FnOnce() -> R) -> R {
+    let outer = latest_call();
+    let _back = OnDrop(|| name_call(outer));
     profiler::nested(body)
 }

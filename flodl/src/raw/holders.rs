@@ -6,10 +6,9 @@ use std::collections::{BTreeMap, HashMap};
 use flodl_sys::Cuda;
 use parking_lot::Mutex;
 
-use super::addresses::mapped_bytes;
+use super::call_site::latest_call;
+use super::failure::Failure;
 use crate::error::Site;
-use crate::raw::observe::latest_call;
-use crate::raw::status::Failure;
 use crate::text::size;
 
 /// Smaller blocks are not followed, so that small operations take no lock.
@@ -18,6 +17,12 @@ const MOST_NAMED: usize = 5;
 
 /// Sizes and calls, by GPU and address.
 static BLOCKS: Mutex<BTreeMap<(usize, usize), (usize, Site)>> = Mutex::new(BTreeMap::new());
+/// The bytes that are mapped outside libtorch's allocator, by GPU.
+static ARENAS: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
+
+pub(super) fn note_arenas(gpu: usize, bytes: usize) {
+    ARENAS.lock().insert(gpu, bytes);
+}
 
 /// With an allocator that cannot be watched, no block is known.
 pub(super) fn start(api: &Cuda) {
@@ -33,7 +38,7 @@ pub(super) fn start(api: &Cuda) {
 }
 
 /// In words, the largest first. There are none if nothing large is held.
-pub(in crate::raw) fn largest(gpu: usize) -> Option<String> {
+pub(super) fn largest(gpu: usize) -> Option<String> {
     let mut by_call = HashMap::<Site, (usize, usize)>::new();
     for (_, &(bytes, site)) in BLOCKS.lock().range((gpu, 0)..(gpu + 1, 0)) {
         let (total, count) = by_call.entry(site).or_default();
@@ -44,7 +49,10 @@ pub(in crate::raw) fn largest(gpu: usize) -> Option<String> {
         _ => (bytes, format!("{count} tensors from {site}")),
     };
     let mut holders = Vec::from_iter(by_call.into_iter().map(describe));
-    holders.push((mapped_bytes(gpu), "the arenas of compiled steps".to_owned()));
+    holders.push((
+        ARENAS.lock().get(&gpu).copied().unwrap_or(0),
+        "the arenas of compiled steps".to_owned(),
+    ));
     holders.retain(|(bytes, _)| *bytes > 0);
     holders.sort_by_key(|(bytes, _)| Reverse(*bytes));
     let named = holders

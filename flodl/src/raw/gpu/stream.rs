@@ -6,11 +6,9 @@ use std::{fmt, ptr};
 
 use flodl_sys::flodl_stream;
 
-use super::race::{self, Awaited};
-use super::{EventHandle, Gpu};
+use super::Gpu;
 use crate::error::{Result, Site, ensure};
 use crate::on_drop::OnDrop;
-use crate::raw::observe::{self, Event};
 use crate::raw::status::check;
 
 /// A stream. None is ever destroyed, because libtorch's allocators record on the streams that they
@@ -94,16 +92,6 @@ impl StreamId {
         unsafe { check((self.gpu.api.stream_set_current)(self.gpu.index, self.pointer), site) }
     }
 
-    pub fn query(self, site: Site) -> Result<bool> {
-        observe::report(site, Event::HostWork("polls a stream"))?;
-        let awaited = Awaited::streams(|stream| stream == self);
-        let complete = self.peek(site)?;
-        if complete {
-            awaited.finished();
-        }
-        Ok(complete)
-    }
-
     /// A query for flodl's own ends, from which the race check must not learn an order.
     pub fn peek(self, site: Site) -> Result<bool> {
         let (Self { gpu, pointer }, mut complete) = (self, false);
@@ -112,37 +100,10 @@ impl StreamId {
         Ok(complete)
     }
 
-    pub fn synchronize(self, site: Site) -> Result<()> {
-        observe::report(site, Event::HostWork("waits for a stream"))?;
-        let awaited = Awaited::streams(|stream| stream == self);
-        self.drain(site).map(|()| awaited.finished())
-    }
-
     /// A wait for flodl's own ends, from which the race check must not learn an order.
     pub fn drain(self, site: Site) -> Result<()> {
         // SAFETY: streams are never destroyed.
         unsafe { check((self.gpu.api.stream_synchronize)(self.gpu.index, self.pointer), site) }
-    }
-
-    pub fn wait_event(self, event: &EventHandle, site: Site) -> Result<()> {
-        observe::report(site, Event::HostWork("makes a stream wait for an event"))?;
-        let Self { gpu, pointer } = self;
-        // SAFETY: the event is alive, and streams are never destroyed.
-        unsafe { check((gpu.api.stream_wait)(gpu.index, pointer, event.as_raw().cast()), site) }?;
-        race::event_awaited(event.as_raw().addr(), self);
-        Ok(())
-    }
-
-    /// A new untimed event, after the work so far.
-    pub fn new_event(self, site: Site) -> Result<EventHandle> {
-        let event = EventHandle::new(self.gpu, false, false, site)?;
-        event.record(self, site)?;
-        Ok(event)
-    }
-
-    /// Orders this stream's later work after what `other` has been given so far.
-    pub fn wait_stream(self, other: Self, site: Site) -> Result<()> {
-        if self == other { Ok(()) } else { self.wait_event(&other.new_event(site)?, site) }
     }
 
     /// Queues a kernel that does nothing for about that long.
