@@ -178,7 +178,8 @@ on_each_device! {
         let chain = Case::new("", device, H100, move || {
             let turn = |x: Tensor| (&x - x.sin()?.mean_keepdim(0)?)?.cumsum(1)?.sin();
             let shift = |x: Tensor| &x * 0.5 + (x.flip(&[0])? * 0.4)?.roll(1, 1)?;
-            let damped = |x: Tensor, _| &start + (turn((shift(x)? / side)?)? * 0.5)?;
+            // The rounds differ, so that what an earlier one left in memory is wrong.
+            let damped = |x: Tensor, round: usize| (&start * [1.0, -1.0, 0.5][round % 3])? + (turn((shift(x)? / side)?)? * 0.5)?;
             Ok(vec![(0..40).try_fold(start.clone(), damped)?])
         })?;
         let launches = &chain.fused.launches;

@@ -11,6 +11,7 @@ use super::{Tensor, TensorOptions};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Result, Site, ensure};
+use crate::raw::switch::autocast_dtype;
 use crate::raw::{aten, avoiding_cudnn_attention};
 use crate::setters::setters;
 
@@ -110,7 +111,8 @@ fn as_bias(mask: Tensor, queries: &Tensor) -> Result<Tensor> {
     if mask.dtype() != DType::Bool || !mask.device().is_cuda() {
         return Ok(mask);
     }
-    let options = TensorOptions { dtype: queries.dtype(), device: mask.device() };
+    let dtype = if queries.dtype() == DType::F32 { autocast_dtype() } else { queries.dtype() };
+    let options = TensorOptions { dtype, device: mask.device() };
     mask.where_cond(&Tensor::zeros(&[], options)?, &Tensor::full(&[], f64::NEG_INFINITY, options)?)
 }
 
