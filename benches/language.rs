@@ -108,7 +108,7 @@ fn train(model: &Llama, job: Job, args: &Args, device: Device) -> Result<Value> 
     let mut loader = Packed::new(examples(), length)?.loader(rows)?.shuffle(0);
     let counted = loader.epoch().map(|batch| {
         let batch = batch?;
-        Ok((batch.counted()?.item::<i64>()? as usize, batch.to(device)?))
+        Ok((batch.token_count()?.item::<i64>()? as usize, batch.to(device)?))
     });
     let batches = counted.collect::<Result<Vec<_>>>()?;
     let mut optimizer = AdamW::new(Lora::builder(16).alpha(32.0).build(model)?.parameters(), 2e-4)?;

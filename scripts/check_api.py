@@ -19,6 +19,7 @@ DECLARATION = re.compile(r'<pre class="rust item-decl">(.*?)</pre>', re.DOTALL)
 HEADER = re.compile(r'<h[34] class="code-header">(.*?)</h[34]>', re.DOTALL)
 IMPLEMENTATION = re.compile(r"type|impl(?!.* StructuralPartialEq )")
 FIELD = re.compile(r'<span id="structfield\.[^>]*>.*?<code>(.*?)</code>', re.DOTALL)
+VARIANT_FIELD = re.compile(r'<span id="variant\.(\w+)\.field\.[^>]*>.*?<code>(.*?)</code>', re.DOTALL)
 
 
 def plain(markup: str) -> str:
@@ -40,7 +41,11 @@ def entries(page: Path) -> Iterator[str]:
         match section:
             case "fields":
                 yield from (f"{item}: field {plain(field)}" for field in FIELD.findall(body))
-            case "implementations" | "provided-methods" | "variants":
+            case "implementations" | "variants":
+                yield from (f"{item}: {header}" for header in headers)
+                for variant, field in VARIANT_FIELD.findall(body):
+                    yield f"{item}: field of {variant} {plain(field)}"
+            case _ if section.startswith("provided-"):
                 yield from (f"{item}: {header}" for header in headers)
             case "trait-implementations" | "foreign-impls":
                 yield from (f"{item}: {h}" for h in headers if IMPLEMENTATION.match(h))

@@ -24,7 +24,7 @@ impl Encoder {
         check_stages(&files)?;
         let bert: Bert = files.load()?;
         let tokenizer =
-            files.tokenizer()?.truncating(longest_input(&files)?.min(bert.longest_input()))?;
+            files.tokenizer()?.max_length(longest_input(&files)?.min(bert.longest_input()))?;
         Ok(Self { bert, tokenizer, device })
     }
 
@@ -67,22 +67,22 @@ fn check_stages(files: &Pretrained) -> Fallible<()> {
         Err(format!("{} has {kinds:?}, and only {only:?} is implemented", path.display()))?;
     }
     let pooling = Config::read(files.file("1_Pooling/config.json")?)?;
-    pooling.fixed("pooling_mode", "mean")?;
-    pooling.fixed("pooling_mode_mean_tokens", true)?;
+    pooling.require_value("pooling_mode", "mean")?;
+    pooling.require_value("pooling_mode_mean_tokens", true)?;
     for other in
         ["cls_token", "max_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken"]
     {
-        pooling.fixed(&format!("pooling_mode_{other}"), false)?;
+        pooling.require_value(&format!("pooling_mode_{other}"), false)?;
     }
     let whole = Config::read(files.file("config_sentence_transformers.json")?)?;
-    whole.fixed("default_prompt_name", ())?;
-    Ok(whole.fixed("truncate_dim", ())?)
+    whole.require_value("default_prompt_name", ())?;
+    Ok(whole.require_value("truncate_dim", ())?)
 }
 
 /// In tokens. Older folders give it themselves, and newer ones leave it to the tokenizer.
 fn longest_input(files: &Pretrained) -> Result<usize> {
     let own = Config::read(files.file("sentence_bert_config.json")?)?;
-    own.fixed("do_lower_case", false)?;
+    own.require_value("do_lower_case", false)?;
     // A tokenizer with no limit has 10³⁰ here.
     let tokenizers = || {
         Config::read(files.file("tokenizer_config.json")?)?

@@ -54,7 +54,7 @@ fn train(args: &Args, group: &Group, out: &mut impl Write) -> Fallible<()> {
     writeln!(
         out,
         "{count} examples in rows of {length} tokens, {:.1}% full",
-        100.0 * packed.fill()
+        100.0 * packed.occupancy()
     )?;
     let loader = packed.loader(rows)?.shuffle(args.seed).shard(group.rank(), group.size())?;
     let (loader, rows) = (loader.device(group.device()), rows.div_ceil(group.size()));
@@ -103,7 +103,7 @@ fn train(args: &Args, group: &Group, out: &mut impl Write) -> Fallible<()> {
             let loss = step.run_group(&batch?, &(), |batch, ()| {
                 run.optimizer.zero_grad();
                 let loss = model.accumulate(batch, parts)?;
-                parallel.average_gradients_by(&batch.counted()?)?;
+                parallel.average_gradients_by(&batch.token_count()?)?;
                 clip_grad_norm(&parameters, 1.0)?;
                 run.optimizer.step()?;
                 Ok(loss)
@@ -182,7 +182,7 @@ fn evaluate(model: &CausalLm, batches: &mut Batches) -> Result<f64> {
     for batch in batches.epoch() {
         let batch = batch?;
         sum += f64::from(no_grad(|| model.summed_loss(&batch))?.item::<f32>()?);
-        count += batch.counted()?.item::<i64>()?;
+        count += batch.token_count()?.item::<i64>()?;
     }
     Ok(sum / count as f64)
 }

@@ -18,7 +18,8 @@ pub use families::{
 pub use files::{Config, Layout, Model, Pretrained};
 pub use generation::{Generation, GenerationOptions, Token, TokenGenerator};
 pub use language::{
-    Cache, Context, Example, LanguageModel, Packed, PackedBatch, PackedRow, Sizes, Surroundings,
+    Cache, CausalOptions, Context, Example, LanguageModel, Packed, PackedBatch, PackedRow, Sizes,
+    Surroundings,
 };
 pub use lora::{Lora, LoraBuilder};
 #[cfg(feature = "text")]
@@ -26,8 +27,10 @@ pub use text::{Message, TextStream, Tokenizer};
 
 /// The names that nearly every program with a pretrained model uses, with those of [`flodl::prelude`].
 pub mod prelude {
+    #[doc(no_inline)]
     pub use flodl::prelude::*;
 
+    #[doc(no_inline)]
     pub use crate::{
         CausalLm, GenerationOptions, LanguageModel, Lora, Model, Packed, Pretrained, TokenGenerator,
     };

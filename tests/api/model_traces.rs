@@ -104,7 +104,7 @@ fn each_kernel_has_its_module_its_line_and_its_costs() -> Result<()> {
     let origins = Vec::from_iter(trace.costs().iter().filter_map(|cost| cost.origin.as_ref()));
     assert!(origins.iter().any(|own| own.phase == Phase::Update), "{trace}");
     assert!(
-        trace.costs().is_sorted_by(|a, b| a.to_gain() >= b.to_gain())
+        trace.costs().is_sorted_by(|a, b| a.possible_saving() >= b.possible_saving())
             && origins.len() == trace.costs().len()
     );
     assert!(trace.activities().iter().all(|own| !own.name.starts_with("flodl::node")));

@@ -83,8 +83,34 @@ fn a_replacement_is_part_of_the_model_and_takes_its_mode() -> Result<()> {
     net.train();
     assert_close(&net.forward(&x)?, &plain.zeros_like()?);
     assert_fails(layer.replace(Scaled::new(1.0, 0.0)?), ErrorKind::InvalidArgument, &["already"]);
-    layer.restore()?;
+    layer.remove_replacement()?;
     assert_close(&shared.forward(&x)?, &plain);
+    Ok(())
+}
+
+#[test]
+#[serial]
+fn a_replacement_that_leads_back_to_its_layer_is_refused() -> Result<()> {
+    #[derive(Module)]
+    struct Holding(flodl::nn::LinearRef);
+
+    impl Replacement for Holding {
+        fn forward(
+            &self,
+            x: &Tensor,
+            original: &dyn Fn(&Tensor) -> Result<Tensor>,
+        ) -> Result<Tensor> {
+            original(x)
+        }
+    }
+
+    let nets = [linear(4, 4)?, linear(4, 4)?];
+    let layer = |at: usize| linear_layers(&nets[at], &["*"]).map(|mut all| all.remove(0));
+    let refused = |result| assert_fails(result, ErrorKind::InvalidArgument, &["#[module(skip)]"]);
+    refused(layer(0)?.replace(Holding(layer(0)?)));
+    layer(0)?.replace(Holding(layer(1)?))?;
+    refused(layer(1)?.replace(Holding(layer(0)?)));
+    assert_eq!(nets.parameters().len(), 4);
     Ok(())
 }
 
@@ -95,7 +121,7 @@ fn a_compiled_step_follows_each_change() -> Result<()> {
     let layer = &linear_layers(&net, &["*"])?[0];
     let changes: [&dyn Fn() -> Result<()>; 4] =
         [&|| Ok(()), &|| layer.replace(Scaled::new(2.0, 0.0)?), &|| layer.quantize(), &|| {
-            layer.restore()
+            layer.remove_replacement()
         }];
     for change in changes {
         change()?;

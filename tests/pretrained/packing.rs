@@ -127,8 +127,11 @@ fn a_long_text_goes_on_in_other_rows_and_a_long_answer_is_cut() -> Fallible<()> 
     };
     assert_eq!(labels(Example::new(0..11))?, Vec::from_iter(1..11));
     let long = Example::answering(&[1, 2], &[3, 4, 5, 6, 7]);
-    assert_eq!((Packed::new([long.clone()], 4)?.cut(), labels(long)?), (1, vec![3, 4, 5]));
-    assert_eq!(Packed::new([Example::answering(&[1, 2], &[3, 4, 5])], 4)?.cut(), 0);
+    assert_eq!(
+        (Packed::new([long.clone()], 4)?.truncated_count(), labels(long)?),
+        (1, vec![3, 4, 5])
+    );
+    assert_eq!(Packed::new([Example::answering(&[1, 2], &[3, 4, 5])], 4)?.truncated_count(), 0);
     assert_refused(labels(Example::answering(&[1; 5], &[2])), "no example has a token to learn");
     assert_refused(Packed::new([Example::default(), Example::new([1])], 4), "no example");
     assert_refused(Packed::new(examples(), 0), "0 tokens");

@@ -210,11 +210,11 @@ fn a_stream_gives_whole_characters_as_soon_as_it_has_them() -> Fallible<()> {
 fn pairs_are_padded_and_cut_and_a_token_beyond_the_model_is_refused() -> Fallible<()> {
     let tiny = Tiny::new("bert")?;
     let input =
-        tiny.files().tokenizer()?.truncating(7)?.encode_pairs(&[("a", "b"), ("abcdef", "gh")])?;
+        tiny.files().tokenizer()?.max_length(7)?.encode_pairs(&[("a", "b"), ("abcdef", "gh")])?;
     assert_eq!(ids(&input.tokens), [2, 5, 3, 6, 3, 0, 0, 2, 5, 32, 3, 11, 38, 3]);
     assert_eq!(ids(&input.segments.unwrap()), [0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 0, 1, 1, 1]);
     assert!(input.mask.unwrap().equal(&input.tokens.ne(0)?)?);
-    assert_refused(tiny.files().tokenizer()?.truncating(1), "no room");
+    assert_refused(tiny.files().tokenizer()?.max_length(1), "no room");
     tiny.set("config.json", "vocab_size", 6)?;
     assert_refused(tiny.files().tokenizer()?.encode("b"), "token 6");
     Ok(())

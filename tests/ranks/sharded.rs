@@ -373,6 +373,27 @@ fn misuse_is_an_error_that_names_the_remedy() -> Result<()> {
 }
 
 #[test]
+#[serial_test::serial]
+fn a_compiled_step_refuses_a_sharded_parameter_as_an_input_or_a_capture() -> Result<()> {
+    on_ranks(&[1], |group| {
+        let model = Linear::new(4, 4)?;
+        model.freeze()?;
+        let (weight, present) = (Tensor::clone(&model.weight), model.weight.copy()?);
+        let _sharded = Sharded::new(model, group)?;
+        for mut step in
+            [CompiledStep::new().check_every_call(true), CompiledStep::new().on_host_machine()]
+        {
+            let mut sum = |input: &Tensor| step.run([input], |[input]| input.sin()?.sum(..));
+            (0..6).try_for_each(|_| sum(&present).map(drop))?;
+            assert!(sum(&weight).unwrap_err().message().contains("within `Sharded::run`"));
+            let captured = step.run([&present], |[input]| input + weight.sin());
+            assert!(captured.unwrap_err().message().contains("within `Sharded::run`"));
+        }
+        Ok(())
+    })
+}
+
+#[test]
 fn two_sharded_models_run_one_within_the_other() -> Result<()> {
     on_ranks(&[2], |group| {
         let [student, teacher] = SHARDINGS.map(|_| Model::sharded(group, Sharding::Parameters));

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::parts::{Activation, Maker, activation, dropout, merge_heads, split_heads};
 use crate::error::ensure;
 use crate::files::GENERATION;
-use crate::{Config, Context, LanguageModel, Layout, Model, Sizes, Surroundings};
+use crate::{CausalOptions, Config, Context, LanguageModel, Layout, Model, Sizes, Surroundings};
 
 #[derive(Debug, Module)]
 struct Block {
@@ -55,7 +55,8 @@ impl Block {
         let parts = self.qkv.forward(&self.ln_1.forward(x)?)?.chunk(3, 2)?;
         let heads = |part: usize| split_heads(&parts[part], self.head_width);
         let operands = [&heads(0)?, &heads(1)?, &heads(2)?];
-        let heard = around.attend(layer, operands, None, self.attention_dropout.probability())?;
+        let options = CausalOptions::default().dropout(self.attention_dropout.probability());
+        let heard = around.attend(layer, operands, options)?;
         let x = (x + self.dropout.forward(&self.mix.forward(&merge_heads(&heard)?)?))?;
         let hidden = (self.activation)(&self.up.forward(&self.ln_2.forward(&x)?)?)?;
         x + self.dropout.forward(&self.down.forward(&hidden)?)
@@ -89,11 +90,11 @@ pub struct Gpt2 {
 impl Model for Gpt2 {
     fn new(config: &Config) -> Result<Self> {
         config.family(&["gpt2"])?;
-        config.fixed("scale_attn_weights", true)?;
-        config.fixed("scale_attn_by_inverse_layer_idx", false)?;
-        config.fixed("reorder_and_upcast_attn", false)?;
-        config.fixed("add_cross_attention", false)?;
-        config.fixed("pruned_heads", json!({}))?;
+        config.require_value("scale_attn_weights", true)?;
+        config.require_value("scale_attn_by_inverse_layer_idx", false)?;
+        config.require_value("reorder_and_upcast_attn", false)?;
+        config.require_value("add_cross_attention", false)?;
+        config.require_value("pruned_heads", json!({}))?;
         let (maker, width) = (Maker::new(config)?, config.size("n_embd", 768)?);
         let head_width = config.head_width(width, "n_head", 12)?;
         let (vocabulary, context) =

@@ -112,7 +112,7 @@ impl flodl::Module for SelfAttention {
 impl SelfAttention {
     pub fn new(config: &Config, width: usize, bias: bool, usual_dropout: f64) -> Result<Self> {
         let maker = Maker::new(config)?;
-        config.fixed("pruned_heads", serde_json::json!({}))?;
+        config.require_value("pruned_heads", serde_json::json!({}))?;
         Ok(Self {
             query: maker.linear(width, width, bias)?,
             key: maker.linear(width, width, bias)?,

@@ -90,7 +90,7 @@ impl Config {
     }
 
     /// Fails, naming the key, unless it is left out or has the only value that is implemented.
-    pub fn fixed(&self, key: &str, only: impl Into<Value>) -> Result<()> {
+    pub fn require_value(&self, key: &str, only: impl Into<Value>) -> Result<()> {
         let only = only.into();
         let is_other = |found: &&Value| match (found.as_f64(), only.as_f64()) {
             (Some(found), Some(only)) => found != only,
@@ -169,7 +169,7 @@ impl Config {
     pub(crate) fn family(&self, known: &[&'static str]) -> Result<&'static str> {
         let found: String = self.require("model_type")?;
         let family = known.iter().copied().find(|family| *family == found);
-        self.fixed("quantization_config", Value::Null)?;
+        self.require_value("quantization_config", Value::Null)?;
         family.ok_or_else(|| self.unsupported("model_type", known.join(" or ")))
     }
 

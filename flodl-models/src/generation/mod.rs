@@ -94,7 +94,7 @@ impl<M: LanguageModel> TokenGenerator<M> {
         let (model, op) = (&self.0.model, "TokenGenerator::start");
         let (prompts, choice) =
             (Vec::from_iter(prompts.iter().map(AsRef::as_ref)), Choice::new(options)?);
-        let (sizes, more) = (model.sizes(), options.tokens);
+        let (sizes, more) = (model.sizes(), options.max_new_tokens);
         ensure!(
             !model.is_training(),
             op,
@@ -141,6 +141,7 @@ impl<M: LanguageModel> TokenGenerator<M> {
 
 /// A new token of one of a batch's sequences.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Token {
     /// The number of its prompt.
     pub sequence: usize,

@@ -7,7 +7,7 @@
 #[non_exhaustive]
 pub struct GenerationOptions {
     /// The most tokens to add to each prompt.
-    pub tokens: usize,
+    pub max_new_tokens: usize,
     /// 0 takes the likeliest token, and more draws one, ever more freely; 0 unless set.
     pub temperature: f64,
     /// Only this many of the likeliest tokens are drawn from; all unless set.
@@ -22,8 +22,15 @@ pub struct GenerationOptions {
 
 impl GenerationOptions {
     /// For at most this many new tokens.
-    pub fn new(tokens: usize) -> Self {
-        Self { tokens, temperature: 0.0, top_k: None, top_p: 1.0, seed: None, stop_tokens: None }
+    pub fn new(max_new_tokens: usize) -> Self {
+        Self {
+            max_new_tokens,
+            temperature: 0.0,
+            top_k: None,
+            top_p: 1.0,
+            seed: None,
+            stop_tokens: None,
+        }
     }
 
     /// Sets the temperature.

@@ -26,7 +26,7 @@ impl State {
         options: &GenerationOptions,
     ) -> Result<Self> {
         let (rows, longest) = (prompts.len(), longest(prompts));
-        let slots = (longest + options.tokens).next_power_of_two().max(FEWEST_SLOTS);
+        let slots = (longest + options.max_new_tokens).next_power_of_two().max(FEWEST_SLOTS);
         let cache = Cache::new(model, rows, (slots - 1).min(model.sizes().context))?;
         let (draws, device) =
             (Tensor::zeros(&[rows, slots], DType::F32.into())?, cache.lengths().device());
@@ -34,8 +34,9 @@ impl State {
             let generator =
                 options.seed.map(|seed| Generator::new(Device::Cpu, seed)).transpose()?;
             for (row, prompt) in draws.unbind(0)?.iter().zip(prompts) {
-                let draw =
-                    || row.narrow(0, prompt.len() as isize, options.tokens)?.uniform_(0.0, 1.0);
+                let draw = || {
+                    row.narrow(0, prompt.len() as isize, options.max_new_tokens)?.uniform_(0.0, 1.0)
+                };
                 generator.as_ref().map_or_else(draw, |generator| generator.scope(draw))?;
             }
         }

@@ -106,16 +106,15 @@ impl Surroundings<'_> {
         &self.positions
     }
 
-    /// The causal attention of one layer, for queries, keys and values of `[batch, heads, length, width]`, within a
-    /// sliding window if there is one.
+    /// The causal attention of one layer, for queries, keys and values of `[batch, heads, length, width]`.
     #[track_caller]
     pub fn attend(
         &self,
         layer: usize,
         operands: [&Tensor; 3],
-        window: Option<usize>,
-        dropout: f64,
+        options: CausalOptions,
     ) -> Result<Tensor> {
+        let CausalOptions { window, dropout } = options;
         let causal = AttentionOptions::default().causal(true).dropout(dropout);
         let causal = window.map_or(causal, |window| causal.window(window));
         let [queries, keys, values] = operands;
@@ -129,5 +128,29 @@ impl Surroundings<'_> {
             }
         };
         queries.scaled_dot_product_attention(keys, values, options)
+    }
+}
+
+/// The settings of [`Surroundings::attend`].
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct CausalOptions {
+    /// The size of the sliding window; there is none unless set.
+    pub window: Option<usize>,
+    /// The probability of dropping each weight; 0 unless set.
+    pub dropout: f64,
+}
+
+impl CausalOptions {
+    /// Sets the window.
+    #[must_use]
+    pub fn window(self, window: impl Into<Option<usize>>) -> Self {
+        Self { window: window.into(), ..self }
+    }
+
+    /// Sets the probability of dropout.
+    #[must_use]
+    pub fn dropout(self, dropout: f64) -> Self {
+        Self { dropout, ..self }
     }
 }

@@ -6,7 +6,7 @@ mod example;
 mod packed;
 
 pub use cache::Cache;
-pub use context::{Context, Surroundings};
+pub use context::{CausalOptions, Context, Surroundings};
 pub use example::Example;
 pub use packed::{Packed, PackedBatch, PackedRow};
 
@@ -71,7 +71,7 @@ pub trait LanguageModel: Module {
 
     /// Their mean, or zero if none is counted.
     fn loss(&self, batch: &PackedBatch) -> Result<Tensor> {
-        self.summed_loss(batch)? / batch.counted()?.clamp_min(1)
+        self.summed_loss(batch)? / batch.token_count()?.clamp_min(1)
     }
 
     /// Adds the gradients of that mean, and returns it. Only one of about `parts` runs of rows is in memory at a

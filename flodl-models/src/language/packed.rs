@@ -23,7 +23,7 @@ type Run = (usize, Range<usize>);
 /// use flodl_models::{Example, Packed};
 /// let examples = (2..40).map(|length| Example::new(0..length));
 /// let packed = Packed::new(examples, 64)?;
-/// assert!(packed.fill() > 0.95);
+/// assert!(packed.occupancy() > 0.95);
 /// for batch in packed.loader(4)?.shuffle(1).epoch() {
 ///     assert_eq!(batch?.tokens.shape(), [4, 64]);
 /// }
@@ -73,13 +73,13 @@ impl Packed {
     }
 
     /// The share of the rows that is not padding.
-    pub fn fill(&self) -> f64 {
+    pub fn occupancy(&self) -> f64 {
         let tokens: usize = self.rows.iter().flatten().map(|(_, run)| run.len()).sum();
         tokens as f64 / (self.rows.len() * self.length) as f64
     }
 
     /// The number of examples that were cut short.
-    pub fn cut(&self) -> usize {
+    pub fn truncated_count(&self) -> usize {
         self.cut
     }
 
@@ -181,7 +181,7 @@ impl PackedBatch {
     }
 
     /// The number of tokens that the loss counts, on the batch's device.
-    pub fn counted(&self) -> Result<Tensor> {
+    pub fn token_count(&self) -> Result<Tensor> {
         self.labels.ne(IGNORED)?.sum(..)
     }
 

@@ -70,14 +70,14 @@ impl Lora {
         }
         self.adapters.iter().try_for_each(|(layer, adapter)| {
             adapter.add_to(&layer.weight()?)?;
-            layer.restore()
+            layer.remove_replacement()
         })
     }
 
     /// Takes the adapters away, and leaves the layers as they were.
     #[track_caller]
     pub fn remove(self) -> Result<()> {
-        self.adapters.iter().try_for_each(|(layer, _)| layer.restore())
+        self.adapters.iter().try_for_each(|(layer, _)| layer.remove_replacement())
     }
 }
 

@@ -112,8 +112,8 @@ impl Lora {
 }
 
 fn settings(config: &Config) -> Result<LoraBuilder> {
-    config.fixed("peft_type", "LORA")?;
-    config.fixed("bias", "none")?;
+    config.require_value("peft_type", "LORA")?;
+    config.require_value("bias", "none")?;
     // The other ways to start, such as PiSSA, change the model's own weights.
     let start = config.get_or("init_lora_weights", Value::Bool(true))?;
     if start.as_str().is_some_and(|start| !["gaussian", "eva", "orthogonal"].contains(&start)) {

@@ -47,8 +47,8 @@ impl Tokenizer {
 
     /// The same tokenizer, which cuts the ends off texts so that none has more than `most` tokens in all.
     #[track_caller]
-    pub fn truncating(mut self, most: usize) -> Result<Self> {
-        self.config.fixed("truncation_side", "right")?;
+    pub fn max_length(mut self, most: usize) -> Result<Self> {
+        self.config.require_value("truncation_side", "right")?;
         let around = self.encoding(("", "").into(), true)?.len();
         if most < around.max(1) {
             return Err(failure(format!("an input of {most} tokens has no room for a word")));

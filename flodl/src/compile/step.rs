@@ -201,6 +201,10 @@ impl CompiledStep {
             }
             return log.run_plainly(&mut call);
         }
+        // A replay would read the null address of a sharded parameter, where an eager call fails.
+        if call.inputs.iter().any(|input| input.0.is_absent()) {
+            return log.run_plainly(&mut call);
+        }
         // Other code may queue work through such an address, unseen. Turning fusion off is how a user says so.
         if !settings.fuses && raw::exposed::is_any_alive() {
             log.explain("fusion is off and other code has a tensor's address, so there may be work that it cannot see");

@@ -56,7 +56,7 @@ impl Head for MaskedLm {
 
     fn new(bert: &Bert) -> Result<Self> {
         let (config, width, is_roberta) = (&bert.config, bert.width(), bert.is_roberta());
-        config.fixed("tie_word_embeddings", true)?;
+        config.require_value("tie_word_embeddings", true)?;
         let (maker, vocabulary) = (Maker::new(config)?, bert.tokens.weight.size(0)?);
         let bias = Parameter::new(Tensor::zeros(&[vocabulary], init::options())?)?;
         let mut decoder = maker.output(&bert.tokens, true)?;

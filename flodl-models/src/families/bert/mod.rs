@@ -165,9 +165,9 @@ impl Bert {
                 "roberta" => ("Roberta", 50_265, 1),
                 _ => ("XLMRoberta", 30_522, 1),
             };
-        config.fixed("position_embedding_type", "absolute")?;
-        config.fixed("is_decoder", false)?;
-        config.fixed("add_cross_attention", false)?;
+        config.require_value("position_embedding_type", "absolute")?;
+        config.require_value("is_decoder", false)?;
+        config.require_value("add_cross_attention", false)?;
         let (maker, width) = (Maker::new(config)?, config.size("hidden_size", 768)?);
         let vocabulary = config.size("vocab_size", vocabulary)?;
         let padding = padding_row(config, Some(padding), vocabulary)?;

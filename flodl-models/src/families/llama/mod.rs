@@ -8,7 +8,7 @@ use flodl::{Mode, Module, Result, Tensor};
 
 use super::parts::{Activation, merge_heads, split_heads};
 use crate::files::GENERATION;
-use crate::{Config, Context, LanguageModel, Layout, Model, Sizes, Surroundings};
+use crate::{CausalOptions, Config, Context, LanguageModel, Layout, Model, Sizes, Surroundings};
 pub(super) use settings::FAMILIES;
 use settings::Settings;
 
@@ -58,7 +58,9 @@ impl Attention {
         let queries = turned(heads(&self.q_proj)?, &self.q_norm)?;
         let keys = turned(heads(&self.k_proj)?, &self.k_norm)?;
         let operands = [&queries, &keys, &heads(&self.v_proj)?];
-        let heard = around.attend(layer, operands, self.window, self.dropout.probability())?;
+        let options =
+            CausalOptions::default().window(self.window).dropout(self.dropout.probability());
+        let heard = around.attend(layer, operands, options)?;
         self.o_proj.forward(&merge_heads(&heard)?)
     }
 }

@@ -87,7 +87,7 @@ fn windows(config: &Config, family: &str, layers: usize) -> Result<Vec<Option<us
     let is_null = config.mentions(WINDOW) && !config.has(WINDOW);
     let window = (slides && !is_null).then(|| config.size(WINDOW, 4096)).transpose()?;
     if family == "llama" {
-        config.fixed(WINDOW, Value::Null)?;
+        config.require_value(WINDOW, Value::Null)?;
     }
     let Some(kinds) = config.get::<Vec<String>>("layer_types")? else {
         let first = if is_qwen { config.get_or("max_window_layers", 28)? } else { 0 };
@@ -113,10 +113,10 @@ fn rotary(
     let object = if config.has("rope_scaling") { "rope_scaling" } else { "rope_parameters" };
     let key = |name: &str| format!("{object}.{name}");
     let number = |name, default| config.get_or(&key(name), default);
-    config.fixed("rope_interleaved", false)?;
-    config.fixed("dual_chunk_attention_config", Value::Null)?;
-    config.fixed("partial_rotary_factor", 1.0)?;
-    config.fixed(&key("partial_rotary_factor"), 1.0)?;
+    config.require_value("rope_interleaved", false)?;
+    config.require_value("dual_chunk_attention_config", Value::Null)?;
+    config.require_value("partial_rotary_factor", 1.0)?;
+    config.require_value(&key("partial_rotary_factor"), 1.0)?;
     let base = number("rope_theta", config.get_or("rope_theta", 10_000.0)?)?;
     let builder = RotaryEmbedding::builder(head_width).base(base);
 
@@ -134,8 +134,8 @@ fn rotary(
             Some(RotaryScaling::Llama3 { factor: factor()?, original_length, turns })
         }
         "yarn" => {
-            config.fixed(&key("mscale_all_dim"), Value::Null)?;
-            config.fixed(&key("truncate"), true)?;
+            config.require_value(&key("mscale_all_dim"), Value::Null)?;
+            config.require_value(&key("truncate"), true)?;
             let (factor, turns) =
                 (factor()?, [number("beta_slow", 1.0)?, number("beta_fast", 32.0)?]);
             let gain = number("attention_factor", 1.0 + 0.1 * factor.max(1.0).ln())?;

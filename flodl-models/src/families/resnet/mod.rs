@@ -115,7 +115,7 @@ impl Model for ResNet {
     fn new(given: &Config) -> Result<Self> {
         let config = &if given.is_timm() { timm::translate(given)? } else { given.clone() };
         config.family(&["resnet"])?;
-        config.fixed("hidden_act", "relu")?;
+        config.require_value("hidden_act", "relu")?;
         let depths: Vec<u8> = config.get_or("depths", vec![3, 4, 6, 3])?;
         let widths: Vec<u16> = config.get_or("hidden_sizes", vec![256, 512, 1024, 2048])?;
         if depths.len() != widths.len() || depths.contains(&0) {

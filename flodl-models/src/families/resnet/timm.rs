@@ -17,11 +17,11 @@ pub(super) fn translate(config: &Config) -> Result<Config> {
         "resnet152" => (false, [3, 8, 36, 3]),
         _ => return Err(config.unsupported("architecture", "resnet18, 26, 34, 50, 101 or 152")),
     };
-    config.fixed("global_pool", "avg")?;
-    config.fixed("model_args.global_pool", "avg")?;
+    config.require_value("global_pool", "avg")?;
+    config.require_value("model_args.global_pool", "avg")?;
     for name in config.get_or("model_args", Map::new())?.keys() {
         if !["channels", "global_pool", "in_chans", "num_classes"].contains(&name.as_str()) {
-            config.fixed(&format!("model_args.{name}"), Value::Null)?;
+            config.require_value(&format!("model_args.{name}"), Value::Null)?;
         }
     }
     let inner: [u16; 4] = config.get_or("model_args.channels", [64, 128, 256, 512])?;

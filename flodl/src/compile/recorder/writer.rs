@@ -152,11 +152,15 @@ impl Writer {
         each.collect()
     }
 
-    /// A tensor that the step has or is given. There is none unless it is strided.
+    /// A tensor that the step has or is given. There is none unless it is strided and has memory, which a sharded
+    /// parameter has not.
     pub fn operand(&mut self, tensor: &Handle, site: Site) -> Result<Option<Operand>> {
         let storage = tensor.metadata().storage;
-        let alias =
-            (!self.buffers.contains_key(&storage)).then(|| tensor.alias(site)).transpose()?;
+        let is_new = !self.buffers.contains_key(&storage);
+        if is_new && tensor.is_absent() {
+            return Ok(None);
+        }
+        let alias = is_new.then(|| tensor.alias(site)).transpose()?;
         Ok(self.track(tensor, self.origin(storage), alias, site))
     }
 

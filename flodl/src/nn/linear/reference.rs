@@ -166,6 +166,12 @@ impl LinearRef {
     pub fn replace(&self, replacement: impl Replacement + 'static) -> Result<()> {
         let (site, path) = (Site::here("LinearRef::replace"), &self.path);
         ensure!(!self.is_replaced(), site, InvalidArgument, "`{path}` has been replaced already");
+        ensure!(
+            !module::layers(&replacement, |_, inner: &Linear| id_of(inner)).contains(&self.id()),
+            site,
+            InvalidArgument,
+            "the replacement of `{path}` holds that layer itself; mark that field `#[module(skip)]`"
+        );
         note_change(site)?;
         if self.layer.changes.mode.is_training() {
             replacement.train()
@@ -178,8 +184,8 @@ impl LinearRef {
 
     /// Takes its replacement away, if it has one.
     #[track_caller]
-    pub fn restore(&self) -> Result<()> {
-        note_change(Site::here("LinearRef::restore"))?;
+    pub fn remove_replacement(&self) -> Result<()> {
+        note_change(Site::here("LinearRef::remove_replacement"))?;
         self.layer.changes.replacement.take();
         Ok(())
     }
@@ -217,8 +223,12 @@ impl LinearRef {
     }
 
     fn id(&self) -> usize {
-        Rc::as_ptr(&self.layer.changes).addr()
+        id_of(&self.layer)
     }
+}
+
+fn id_of(layer: &Linear) -> usize {
+    Rc::as_ptr(&layer.changes).addr()
 }
 
 impl Module for LinearRef {

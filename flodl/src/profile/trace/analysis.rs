@@ -173,13 +173,13 @@ impl Trace {
         let waited = self.time_with(|activity| activity.kind == ActivityKind::Wait);
         let waits = grouped(self.of_kind(ActivityKind::Wait).count());
         if let Some(share) = self.attributed_share().filter(|_| !self.costs.is_empty()) {
-            let (total, to_gain) = (
+            let (total, possible_saving) = (
                 self.costs.iter().map(|row| row.total).sum(),
-                self.costs.iter().map(|row| row.to_gain()).sum(),
+                self.costs.iter().map(|row| row.possible_saving()).sum(),
             );
             return vec![
                 figure("compiled kernels", time(total), &format!("{kernels}, launched one by one")),
-                figure("to gain", time(to_gain), "if each ran at the device's limit"),
+                figure("to gain", time(possible_saving), "if each ran at the device's limit"),
                 figure("with a module", percent(share), "of the GPU's work"),
                 memory,
             ];

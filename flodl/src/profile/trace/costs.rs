@@ -56,7 +56,7 @@ impl KernelCost {
     }
 
     /// What all its calls would save at that limit.
-    pub fn to_gain(&self) -> Duration {
+    pub fn possible_saving(&self) -> Duration {
         self.total.saturating_sub(self.least.mul_f64(self.calls as f64))
     }
 }
@@ -142,7 +142,7 @@ pub(super) fn measure(
 
 fn by_gain(rows: impl Iterator<Item = KernelCost>) -> Vec<KernelCost> {
     let mut rows = Vec::from_iter(rows);
-    rows.sort_by_key(|row| (Reverse((row.to_gain(), row.total)), row.origin.clone()));
+    rows.sort_by_key(|row| (Reverse((row.possible_saving(), row.total)), row.origin.clone()));
     rows
 }
 
@@ -171,7 +171,7 @@ pub(super) fn table(rows: &[KernelCost]) -> Table {
             .map(|own| [own.place(), own.phase.to_string(), own.line()])
             .unwrap_or_default();
         let limit = if row.is_compute_bound { "arithmetic" } else { "memory" };
-        let (to_gain, share) = (time(row.to_gain()), percent(row.share_of_limit()));
+        let (possible_saving, share) = (time(row.possible_saving()), percent(row.share_of_limit()));
         let sizes = [
             grouped(row.calls),
             time(row.mean()),
@@ -181,7 +181,7 @@ pub(super) fn table(rows: &[KernelCost]) -> Table {
         [
             vec![row.operators, place, phase, line],
             sizes.into(),
-            vec![to_gain, limit.to_owned(), share],
+            vec![possible_saving, limit.to_owned(), share],
         ]
         .concat()
     };
