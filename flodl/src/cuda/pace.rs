@@ -1,6 +1,6 @@
 //! How often the poller looks at a stream.
 //!
-//! A look costs up to 30 µs of a core, so a wait that has lasted long gets few: it ends at most 2% or 2 ms late. But a
+//! A look costs up to 45 µs of a core, so a wait that has lasted long gets few: it ends at most 2% or 2 ms late. But a
 //! stream's waits tend to repeat, so the looks are frequent again around the time that the last one took. While they
 //! do repeat, there are few before that time.
 //!
@@ -14,6 +14,8 @@ const SHORTEST_NAP: Duration = Duration::from_micros(10);
 const LONGEST_NAP: Duration = Duration::from_millis(2);
 /// A nap is at most the wait so far over this.
 const AGE_SHARE: u32 = 48;
+/// Or over this, if the last wait was long and this one is still shorter. It will likely be long too.
+const AGE_SHARE_AFTER_LONG_WAIT: u32 = 2;
 /// And at most the distance from the expected end over this.
 const DISTANCE_SHARE: u32 = 4;
 /// Two waits repeat if they differ by less than one of them over this.
@@ -81,6 +83,7 @@ impl Pace {
             Some(left) if self.has_lead() && left > LEAD => left - LEAD,
             Some(left) if self.has_lead() => left + LEAD / 2,
             Some(_) if self.repeats => near_end,
+            Some(_) if self.last_wait >= LONG_WAIT => near_end.min(age / AGE_SHARE_AFTER_LONG_WAIT),
             _ => near_end.min(age / AGE_SHARE),
         }
     }
@@ -103,6 +106,16 @@ mod tests {
         }
         paces.finish(0, now);
         (looks, now - (start + length))
+    }
+
+    #[test]
+    fn long_waits_of_any_lengths_take_few_looks_after_the_first() {
+        let mut paces = Paces::new();
+        wait(&mut paces, Duration::from_secs(1));
+        let (looks, late) = wait(&mut paces, Duration::from_millis(100));
+        assert!(looks < 70 && late <= LONGEST_NAP, "{looks}, {late:?}");
+        let short = Duration::from_micros(200);
+        assert!(wait(&mut paces, short).1 <= short / 2);
     }
 
     #[test]

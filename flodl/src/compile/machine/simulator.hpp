@@ -101,3 +101,16 @@ T checked(T value, bool holds) {
   if (!holds) fail("an assertion failed");
   return value;
 }
+
+// Loads the ends of what a GPU would fetch, and so checks their bounds and their alignment.
+inline void prefetch(const void* start, unsigned long block, unsigned each, unsigned end) {
+  struct alignas(16) Piece {
+    char bytes[16];
+  };
+  const auto at = [&](unsigned long offset) {
+    return reinterpret_cast<const Piece*>(static_cast<const char*>(start) + offset);
+  };
+  if (block * each >= end) return;
+  load(at(block * each));
+  load(at((block + 1) * each < end ? (block + 1) * each : end) - 1);
+}

@@ -100,6 +100,18 @@ __device__ __forceinline__ void barrier() {
 #endif
 }
 
+// Has the cache fetch a block's `each` bytes of the first `end`. All are multiples of 16.
+__device__ __forceinline__ void prefetch(const void* start, unsigned long block, unsigned each,
+                                         unsigned end) {
+#if __CUDA_ARCH__ >= 900
+  const unsigned long first = block * each;
+  if (threadIdx.x != 0 || first >= end) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                   __cvta_generic_to_global(static_cast<const char*>(start) + first)),
+               "r"(min(each, unsigned(end - first))));
+#endif
+}
+
 // Lets the next kernel be launched, and waits until the previous one's results can be read.
 __device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900

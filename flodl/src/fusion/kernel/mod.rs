@@ -21,10 +21,10 @@ pub(super) use set::Sizing;
 use std::fmt::Write;
 
 use super::Target;
-use super::program::{BufferId, Lines, Node, Program, Work};
+use super::program::{Buffer, BufferId, Lines, Node, Program, Work};
 use crate::cuda::{Kernel, KernelBuilder};
 use crate::dtype::DType;
-use part::Part;
+use part::{Part, Weight};
 use template::{SIZE_ARGUMENTS, SIZE_PARAMETERS, Template, hole};
 
 /// A source is compiled after these two. The first is for a GPU only, and the second is portable.
@@ -44,6 +44,8 @@ pub(crate) const MOST_PARAMETERS: usize = 512;
 
 /// A program with fewer kernels gains too little from launching them early.
 const FEWEST_TO_OVERLAP: usize = 32;
+/// A kernel that starts early asks for this much of its weights while it waits. More would not stay in the cache.
+const MOST_PREFETCHED: usize = 16 << 20;
 
 /// A kernel's parameter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -143,19 +145,23 @@ fn template(name: &str, alike: &[Vec<Part>], threads: usize, starts_early: bool)
     let count = |blocks: usize, points| hole(blocks, "unsigned($)", blocks as u64, points);
     let (mut first_block, mut points_before) = (0, 0);
     for (number, parts) in alike.iter().enumerate() {
-        let (Part { function, pointers, plan, points }, first) = (&parts[0], parameters.len());
+        let (Part { function, pointers, plan, points, weights }, first) =
+            (&parts[0], parameters.len());
         let _ = writeln!(functions, "__device__ __forceinline__ void part{number}{function}");
         for pointer in parts.iter().flat_map(|part| &part.pointers) {
             parameters.push(pointer.parameter(parameters.len()));
         }
-        let (blocks, mut arguments) = (plan.blocks(), String::new());
-        for (at, pointer) in pointers.iter().enumerate() {
+        let choice = |at: usize| {
             let of_part = |part: usize| format!("p{}", first + part * pointers.len() + at);
-            let choice = (1..parts.len()).fold(of_part(0), |rest, part| {
+            (1..parts.len()).fold(of_part(0), |rest, part| {
                 format!("which == {part} ? {} : {rest}", of_part(part))
-            });
-            let _ = write!(arguments, "static_cast<{}>({choice}), ", pointer.declaration());
-        }
+            })
+        };
+        let cast = |(at, pointer): (usize, &Pointer)| {
+            format!("static_cast<{}>({}), ", pointer.declaration(), choice(at))
+        };
+        let (blocks, arguments) =
+            (plan.blocks(), String::from_iter(pointers.iter().enumerate().map(cast)));
         let start = count(first_block, points_before);
         points_before += points * parts.len();
         first_block += blocks * parts.len();
@@ -166,17 +172,29 @@ fn template(name: &str, alike: &[Vec<Part>], threads: usize, starts_early: bool)
         } else {
             format!("(blockIdx.x - {start}) / {blocks}")
         };
+        let (block, mut early) =
+            (format!("blockIdx.x - {start} - which * {blocks}"), String::new());
+        if starts_early {
+            let share =
+                (MOST_PREFETCHED / (weights.len() * parts.len()).max(1)) & !(Buffer::ALIGNMENT - 1);
+            for &Weight { pointer, bytes, block_bytes } in weights {
+                let [each, end] =
+                    [block_bytes, bytes.min(share)].map(|bytes| count(bytes, *points));
+                let _ =
+                    writeln!(early, "    prefetch({}, {block}, {each}, {end});", choice(pointer));
+            }
+            early += "    wait_for_previous_kernel();\n";
+        }
         let _ = writeln!(
             calls,
             "  if (blockIdx.x < {end}) {{\n    \
-               const unsigned which = {which};\n    \
-               return part{number}({arguments}blockIdx.x - {start} - which * {blocks}{SIZE_ARGUMENTS});\n  }}"
+               const unsigned which = {which};\n{early}    \
+               return part{number}({arguments}{block}{SIZE_ARGUMENTS});\n  }}"
         );
     }
     let parameters = parameters.join(", ");
-    let wait = if starts_early { "  wait_for_previous_kernel();\n" } else { "" };
     let text = format!(
-        "{functions}__global__ void __launch_bounds__({threads}) {name}({parameters}{SIZE_PARAMETERS}) {{\n{wait}{calls}}}\n"
+        "{functions}__global__ void __launch_bounds__({threads}) {name}({parameters}{SIZE_PARAMETERS}) {{\n{calls}}}\n"
     );
     // The compiler takes what such a pointer reads for constant, and may load it before the wait.
     if starts_early { text.replace(" __restrict__", "") } else { text }

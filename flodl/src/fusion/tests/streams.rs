@@ -172,6 +172,23 @@ fn a_graph_ends_at_each_collective_and_where_its_result_is_first_needed() -> Res
 }
 
 on_each_device! {
+    fn the_kernels_of_a_chain_of_products_with_one_row_prefetch_their_weights(device) {
+        let mut dice = Dice::new(0);
+        let mut draw = |shape| dice.tensor(shape, DType::F32, device)? * 0.1;
+        let (x, up, down) = (draw(&[1, 72])?, draw(&[100, 72])?, draw(&[72, 100])?);
+        let all = [Case::new("", device, H100, move || {
+            let layer = |own: Tensor, _| own.linear(&up, None)?.tanh()?.linear(&down, None)? + &x;
+            Ok(vec![(0..20).try_fold(x.clone(), layer)?])
+        })?];
+        let kernels = all[0].fused.kernels();
+        assert!(kernels.iter().all(|own| own.source.contains("prefetch(")), "{}", all[0].fused);
+        if crate::raw::cuda::kernel::compiler(SITE).is_ok() {
+            kernels[0].builder().resources((9, 0))?;
+        }
+        run(&all)?;
+        assert_within(&all, 1e-4)
+    }
+
     fn a_kernel_that_starts_early_still_reads_its_predecessors_results(device) {
         let side = if device.is_cuda() { 1024 } else { 8 };
         let start = Dice::new(0).tensor(&[side, side], DType::F64, device)?;

@@ -28,7 +28,7 @@ use super::scope::{Each, Scope};
 use super::template::{SIZE_PARAMETERS, derived_size, size};
 use super::{Plan, Pointer};
 use crate::fusion::loops::{Access, Expr, Loop, Mask, Reduction, ValueId, Way, axes_of};
-use crate::fusion::program::Program;
+use crate::fusion::program::{Buffer, Program};
 use constants::folded_constants;
 
 pub(super) struct Part {
@@ -38,6 +38,16 @@ pub(super) struct Part {
     pub plan: Plan,
     /// The product of the loop's sizes.
     pub points: usize,
+    pub weights: Vec<Weight>,
+}
+
+/// A matrix from outside the program, of which each block reads the next few rows.
+#[derive(PartialEq)]
+pub(super) struct Weight {
+    /// Its place among the pointers.
+    pub pointer: usize,
+    pub bytes: usize,
+    pub block_bytes: usize,
 }
 
 impl Part {
@@ -56,11 +66,14 @@ impl Part {
             indent: 0,
         };
         writer.function();
-        Self { function: writer.text, pointers, plan, points: body.sizes.iter().product() }
+        let (function, weights) = (writer.text, weights(body, &plan, &pointers, program));
+        Self { function, pointers, plan, points: body.sizes.iter().product(), weights }
     }
 
     pub fn is_like(&self, other: &Self) -> bool {
-        self.function == other.function && self.plan.blocks() == other.plan.blocks()
+        self.function == other.function
+            && self.weights == other.weights
+            && self.plan.blocks() == other.plan.blocks()
     }
 }
 
@@ -80,6 +93,26 @@ fn pointers(body: &Loop) -> Vec<Pointer> {
         }
     }
     pointers
+}
+
+/// Those of a product of one row with matrices, if they and their rows are aligned.
+fn weights(body: &Loop, plan: &Plan, pointers: &[Pointer], program: &Program) -> Vec<Weight> {
+    let (&[_, columns], Some(0b10)) = (&body.sizes[..], body.axes_reduced(Way::Across)) else {
+        return Vec::new();
+    };
+    let each = body.loads().filter_map(|load @ Access { buffer, dtype, at, lookup }| {
+        let start = Pointer { buffer: *buffer, dtype: *dtype, offset: at.offset, writes: false };
+        let (own, row_bytes) = (&program.buffers[*buffer], columns * dtype.size());
+        let is_aligned =
+            [start.byte_offset(), row_bytes].map(|bytes| bytes % Buffer::ALIGNMENT) == [0; 2];
+        let is_weight = own.is_given() && !own.is_staged && own.is_aligned && is_aligned;
+        (is_weight && lookup.is_none() && at.strides[..2] == [columns, 1]).then_some(Weight {
+            pointer: pointers.iter().position(|own| *own == start)?,
+            bytes: body.bytes(load),
+            block_bytes: plan.depth * row_bytes,
+        })
+    });
+    each.collect()
 }
 
 fn needs_long_indices(body: &Loop) -> bool {
