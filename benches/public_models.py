@@ -64,11 +64,7 @@ def speech() -> nn.Module:
 
 QWEN3 = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28}
 QWEN3 |= {"num_attention_heads": 16, "num_key_value_heads": 8, "tie_word_embeddings": True}
-BART = {"d_model": 768, "encoder_ffn_dim": 3072, "decoder_ffn_dim": 3072}
-BART |= dict.fromkeys(["encoder_layers", "decoder_layers"], 6)
-BART |= dict.fromkeys(["encoder_attention_heads", "decoder_attention_heads"], 12)
-PYTHIA = {"hidden_size": 768, "intermediate_size": 3072}
-PYTHIA |= {"num_hidden_layers": 12, "num_attention_heads": 12}
+BASE = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
 
 PUBLIC_MODELS = {
     "regnety-3.2gf": vision("regnety_032", 64),
@@ -85,6 +81,6 @@ PUBLIC_MODELS = {
     # The compiler was not tuned on these four, so they show what to expect of other models.
     "densenet121": vision("densenet121", 64),
     "mixer-base": vision("mixer_b16_224", 64),
-    "bart-base": text("bart", "Seq2SeqLM", (16, 256), 50265, **BART),
-    "pythia-160m": text("gpt_neox", "CausalLM", (8, 1024), 50304, **PYTHIA),
+    "albert-base": text("albert", "MaskedLM", (32, 512), 30000, **BASE),
+    "pythia-160m": text("gpt_neox", "CausalLM", (8, 1024), 50304, num_hidden_layers=12, **BASE),
 }
