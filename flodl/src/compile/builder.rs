@@ -14,7 +14,7 @@ use crate::fusion::program::{Kind, Program};
 use crate::fusion::{Code, Fusion, KernelSet, NoTrials, Target};
 use crate::raw::exit;
 
-/// The passes take about twice as long as recording does.
+/// Compiling takes about twice as long as recording, so this many threads keep up with the caller.
 const MOST_THREADS: usize = 3;
 
 /// A program with its kernels loaded.
@@ -24,7 +24,7 @@ pub(super) type Built = (Code, Box<dyn Kernels>);
 pub(super) struct Build(Receiver<Result<Built>>);
 
 impl Build {
-    /// There is none if that failed. Building it on the caller's thread then says why.
+    /// Waits for the build. `None` if it failed; building again on the caller's thread then gives the error.
     pub fn finish(self) -> Option<Built> {
         self.0.recv_blocking().ok()?.ok()
     }
@@ -64,7 +64,8 @@ impl Builder {
     pub fn build(&self, code: Code, shares: bool, site: Site) -> Result<Built> {
         let own = KernelSet::default();
         let kernels = match code.fusion {
-            // The first program's kernels are literal in any case, and later ones are made from them.
+            // The first program always uses the shared set: its sizes are literals anyway, and later programs
+            // generalise its kernels.
             Fusion::On if !self.has_fused.replace(true) || shares => &self.shared.fused,
             Fusion::On => &own,
             _ => &self.shared.dropouts,
@@ -72,8 +73,8 @@ impl Builder {
         self.shared.build(code, kernels, site)
     }
 
-    /// Fuses and builds on another thread, with no limit on memory. There is none for a program with
-    /// convolutions, since cuDNN keeps what it learns of them for each thread.
+    /// Fuses and builds on another thread, with no limit on memory. `None` for a program with convolutions, since
+    /// cuDNN's cache of algorithms is per thread.
     pub fn start(&self, program: &Arc<Program>, target: Target, site: Site) -> Option<Build> {
         if program.calls().any(|call| matches!(call.kind(), Kind::Convolution(_))) {
             return None;

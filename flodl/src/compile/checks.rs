@@ -8,10 +8,10 @@ use crate::raw::observe::state_epoch;
 /// not stay in phase with a step that changes every 2ⁿ calls.
 const FIRST_INTERVAL: u32 = 8;
 const LONGEST_INTERVAL: u32 = 1000;
-/// A sign that has had this many values with no change in the step is taken for noise.
+/// A hash in `Signs` that has had this many values with no change in the step is treated as noise and ignored.
 const MOST_VALUES: usize = 16;
 
-/// The checks that come by count. `history` adds those that come by time.
+/// Schedules checks by the number of replays. `history` also schedules them by elapsed time.
 pub(super) struct Checks {
     interval: u32,
     /// Since the last check.
@@ -44,7 +44,7 @@ impl Checks {
 pub(super) struct Signs {
     /// A hash of the closure's captures.
     pub captures: u64,
-    /// Of how many references its tensors have, once it is known which those are.
+    /// A hash of the reference counts of the tensors that the step uses. `None` until a recording has found them.
     pub holders: Option<u64>,
 }
 

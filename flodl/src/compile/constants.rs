@@ -1,4 +1,4 @@
-//! Computes on the host what a few calls make from nothing, so that the compiler can look at it.
+//! Evaluates on the host a small program that has no inputs, so that the compiler can inspect its result.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;

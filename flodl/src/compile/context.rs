@@ -58,8 +58,9 @@ pub(super) struct Context {
 }
 
 impl Context {
-    /// For the calls before the recordings are known to agree. It puts off fusing if that costs no memory,
-    /// and no tuning of cuDNN for a second layout. Among many shapes, it fuses on another thread meanwhile.
+    /// The replayer for warm-up calls, before the recordings are known to agree. Fusion is put off if the unfused
+    /// program costs no extra memory and cuDNN would not tune for a second layout. If the step has many input shapes,
+    /// another thread fuses the program meanwhile.
     pub fn for_warm_up(
         &mut self,
         recording: &Recording,
@@ -118,7 +119,8 @@ impl Context {
         Ok(replayer)
     }
 
-    /// Asking the driver is slow, so without a budget it takes an arena that is there to be room enough.
+    /// Whether an arena of `bytes` fits. Asking the driver is slow, so without a budget the answer is yes if the
+    /// existing arena is that large.
     fn has_room(
         &mut self,
         bytes: usize,
@@ -170,7 +172,7 @@ impl Context {
         let code = runtime.plan(&recording.program, fusion, room.for_arena(), site)?;
         self.note_need(code.plan.bytes, room);
         let (arena, Room { total, taken, is_budget }) = (code.plan.bytes, room);
-        // What a device has is an estimate, with some to spare.
+        // The device's free memory is a low estimate, so without a budget try to grow the arena before failing.
         if taken + arena > total
             && (is_budget || runtime.machine.resize_arena(arena, site).is_err())
         {

@@ -21,7 +21,7 @@ use crate::raw::{Form, GeneratorHandle, Handle, Owned, call_kernel};
 pub(crate) struct Executable {
     pub code: Code,
     pub(super) kernels: Box<dyn Kernels>,
-    /// By the nodes that are calls.
+    /// The probe of each libtorch call, by node index.
     pub(super) probes: HashMap<usize, Rc<Probe>>,
 }
 
@@ -130,7 +130,7 @@ impl<'a> Run<'a> {
             if program.buffers[expected.buffer].role == Role::Unplaced {
                 self.unplaced.insert(expected.buffer, found);
             } else if expected.numel() > 0 && !is_in_place() {
-                // It may lie where another result belongs.
+                // The result may occupy another result's planned address, so copy it out before that is overwritten.
                 let is_steered = steering.gave(found.metadata().address);
                 strays.push((if is_steered { copy_of(&found, site)? } else { found }, expected));
             }

@@ -14,13 +14,13 @@ const SLOTS: usize = 2;
 
 struct Slot {
     tensor: Handle,
-    /// What it was made for.
+    /// The form that the tensor was allocated with.
     form: Form,
-    /// It has another if its owner has been moved or converted.
+    /// The identity of its original storage. The storage changes if the parameter is moved or converted.
     storage: usize,
 }
 
-/// By the owners' identities.
+/// Each parameter's gradient slots, by the parameter's identity.
 #[derive(Default)]
 pub(super) struct GradientSlots(HashMap<usize, (WeakHandle, Vec<Slot>)>);
 

@@ -8,9 +8,10 @@ use std::hash::{BuildHasher, RandomState};
 
 use super::machine::Graph;
 
-/// The least recently used graph makes way only if it has been idle this many times as long as the newcomer.
+/// The least recently used graph is evicted only if it has been idle this many times as long as the interval between
+/// the new key's last two uses.
 const IDLE_FACTOR: u64 = 8;
-/// And only once in this many runs.
+/// At most one graph is evicted in this many runs.
 const EVICTION_INTERVAL: u64 = 32;
 /// How many keys without a graph are remembered.
 const MOST_MISSES: usize = 4096;
@@ -38,8 +39,8 @@ impl Graphs {
         Some(&**graph)
     }
 
-    /// Whether to capture a graph that was not found. Addresses must have come twice, unless they are the
-    /// executable's first. It makes room if so.
+    /// Whether to capture a graph for a key that `find` missed. The key must have been seen before, unless `is_first`
+    /// (the executable's first capture). If the cache is full, a yes evicts a graph.
     pub fn admits(&mut self, key: &GraphKey, is_first: bool, most: usize) -> bool {
         if self.misses.len() == MOST_MISSES {
             self.misses.clear();

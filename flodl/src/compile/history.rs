@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-/// A step with this many shapes has many, however slowly they came.
+/// After this many changes of input shape, `has_many_shapes` is set, however rare the changes were.
 const MANY_SHAPES: u64 = 8;
-/// Once the first two recordings of this many shapes in a row have agreed, one is enough for a new shape.
+/// Once the first two recordings have agreed for this many shapes in a row, a new shape needs only one recording.
 const TRUSTED_SHAPES: u64 = 8;
 /// A shape that returns within this many calls does not wait for another thread to fuse it. Counting calls, and not
 /// time, keeps runs repeatable.
@@ -16,7 +16,7 @@ const UNQUESTIONED_KEYS: u64 = 256;
 const CALLS_PER_REPEAT: u64 = 16;
 /// A key that has had this many eager calls is recorded in any case.
 const MOST_PLAIN_CALLS: u64 = 2;
-/// A check is due whenever the last recording has become less than this share of the time since.
+/// A check is due once the time since the last recording is this many times what that recording took.
 const CHECK_SHARE: u32 = 200;
 
 #[derive(Default)]

@@ -26,7 +26,7 @@ struct Watched {
     is_constant: bool,
 }
 
-/// What a gradient from before the step must be like.
+/// The form and the storage that a gradient from before the step must have for a replay to be valid.
 pub(super) struct OldGradient {
     pub form: Form,
     pub place: Place,
@@ -41,7 +41,8 @@ pub(super) enum Place {
 }
 
 impl Watched {
-    /// The backward pass sets a missing gradient with no event, and would have added to one.
+    /// Autograd sets a missing gradient without telling the observer. It would have accumulated into an existing one,
+    /// so the step depends on the gradient being absent.
     fn notice_new_grad(&mut self, tensor: &Handle) {
         self.grad_read |= !self.grad_replaced && self.grad.is_none() && tensor.grad().is_some();
     }
@@ -65,11 +66,11 @@ impl Watched {
     }
 }
 
-/// How the present state stands to a recorded one.
+/// How the current host state compares with a recorded one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Fit {
-    /// Modes, freezing and gradients are as the step found them. These come and go, so each setting deserves
-    /// a variant.
+    /// Modes, frozen parameters and gradients are as they were when recorded. Users switch these back and forth, so
+    /// each combination gets its own variant.
     pub applies: bool,
     /// Every tensor is alive, where it was and with the same hooks. If not, the recording is of no more use.
     pub is_intact: bool,
@@ -86,7 +87,7 @@ pub(super) struct HostState {
     places: HashMap<usize, usize>,
     /// The places of the tensors whose writes autograd counts.
     written: Vec<usize>,
-    /// The places of those that the step freezes or unfreezes.
+    /// The indices in `tensors` of the tensors that the step freezes or unfreezes.
     toggled: Vec<usize>,
 }
 

@@ -5,7 +5,7 @@ use crate::fusion::program::{Arg, Call, Operand, RngRestore};
 use crate::raw::cuda::exclude_draws;
 use crate::raw::{GeneratorHandle, Handle, Owned, call_kernel, find_op};
 
-/// The call's arguments. It asks for the operands in their order.
+/// Turns `args` into values for libtorch. `tensor` is called for each operand, in order.
 pub(super) fn bind(
     args: &[Arg],
     generators: &[GeneratorHandle],
@@ -27,13 +27,13 @@ pub(super) fn bind(
     each.collect()
 }
 
-/// Unobserved, and with no check of autograd's.
+/// Copies without observers or autograd seeing it.
 pub(super) fn copy_into(to: &Handle, from: &Handle, site: Site) -> Result<()> {
     let args = [Owned::Tensor(to.clone()), Owned::Tensor(from.clone())];
     call_kernel(find_op("aten::copy_", site)?, &args, false, site).map(drop)
 }
 
-/// Likewise.
+/// Clones without observers or autograd seeing it.
 pub(super) fn copy_of(tensor: &Handle, site: Site) -> Result<Handle> {
     let args = [Owned::Tensor(tensor.clone())];
     let results = call_kernel(find_op("aten::clone", site)?, &args, false, site)?;

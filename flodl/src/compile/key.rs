@@ -16,7 +16,7 @@ pub(super) const LARGE_BYTES: usize = 8 * Target::LAUNCH_BYTES;
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Key {
-    /// Of all but `given` and the generator in whose scope the call is. It comes first, so that most comparisons end there.
+    /// A hash of all fields but `given` and `generator`. It is the first field, so that most comparisons end there.
     pub hash: u64,
     closure: TypeId,
     switches: u32,
@@ -49,7 +49,7 @@ impl PartialEq for Given {
 struct InputKey {
     form: Form,
     device: Device,
-    /// It may be used where it is, and wide loads could not read it there.
+    /// The input may be used in place, and its address is not aligned for vector loads.
     is_misaligned: bool,
 }
 

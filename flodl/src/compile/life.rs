@@ -14,7 +14,7 @@ use super::checks::Checks;
 use super::recording::Recording;
 use super::replay::Replayer;
 
-/// Each stage but the first has the latest recording, with which the next is compared.
+/// Each stage but `New` holds the latest recording, with which the next recording is compared.
 pub(super) enum Life {
     /// It has had this many calls, all of them eager.
     New(u64),

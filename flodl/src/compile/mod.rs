@@ -49,9 +49,9 @@ use crate::tensor::Tensor;
 /// One call of a step.
 struct StepCall<'a, O> {
     inputs: &'a [Tensor],
-    /// Those from here on are used in place.
+    /// Inputs from this index on are used in place, never copied into the arena.
     first_in_place: usize,
-    /// The user's closure, which takes the inputs in a row.
+    /// The user's closure, adapted to take the inputs as one flat slice.
     body: &'a mut dyn FnMut(&[Tensor]) -> Result<O>,
     /// A hash of the closure's own bytes, which are its captures or their addresses.
     captures: u64,

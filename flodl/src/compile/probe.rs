@@ -17,11 +17,11 @@ const ALIGNMENT: usize = 32;
 #[derive(Clone, Default)]
 pub(super) struct Probe {
     pub results: Vec<Outcome>,
-    /// The sizes of the storages that it makes for them.
+    /// The size in bytes of each storage that the call allocates for its results.
     pub storages: Vec<usize>,
-    /// In order. What libtorch allocates for itself and keeps is not among them.
+    /// The call's allocations in order, without those that libtorch keeps for itself.
     pub allocations: Vec<Allocation>,
-    /// Enough for those that are no result.
+    /// The bytes needed for the allocations that the call frees before it returns.
     pub workspace: usize,
 }
 
@@ -148,7 +148,8 @@ impl<'a> Trial<'a> {
         probe
     }
 
-    /// The memory-efficient attention kernel gives the state of its dropout in such tensors, with no axes.
+    /// The memory-efficient attention kernel returns its dropout's RNG state in scalar tensors, which are on the host
+    /// except during a capture.
     fn has_unplaced_results(&self) -> bool {
         matches!(self.call.kind(), Kind::Attention(_)) && self.call.stem().contains("efficient")
     }

@@ -39,7 +39,7 @@ pub(super) struct Interface {
     pub shared_gradients: Vec<WeakHandle>,
     pub new_gradients: Vec<NewGradient>,
     pub results: Vec<Operand>,
-    /// The closure's result, with a tensor that has no values for each of those.
+    /// The closure's return value, with a valueless stand-in for each tensor of `results`.
     pub arrangement: Option<Box<dyn Any>>,
     pub generators: Vec<GeneratorHandle>,
     pub streams: StreamUse,
@@ -50,9 +50,9 @@ pub(super) struct Interface {
 
 #[derive(PartialEq)]
 pub(super) struct Input {
-    /// Among the call's.
+    /// Its index among the call's inputs.
     pub position: usize,
-    /// All of it. Its buffer starts at its first element.
+    /// The whole input. Its buffer starts at its first element.
     pub operand: Operand,
     pub is_written: bool,
 }
@@ -104,8 +104,8 @@ impl Interface {
             && !storages.iter().any(|storage| self.outside.contains_key(storage))
     }
 
-    /// Whether memory that the program writes would be reached through two of its buffers. It takes each
-    /// buffer to be alone, so it cannot serve such a call.
+    /// Whether two of the program's buffers would alias memory that it writes. The program assumes that buffers do not
+    /// overlap, so it cannot run such a call.
     pub fn has_aliases(&self, inputs: &[Tensor]) -> bool {
         let inputs =
             self.inputs.iter().map(|input| (inputs[input.position].0.clone(), input.is_written));

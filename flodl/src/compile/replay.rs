@@ -19,7 +19,7 @@ use crate::tensor::{Tensor, TensorGroup};
 
 /// An executable in the arena of a runtime.
 pub(super) struct Replayer {
-    /// It tells this one's graphs from others'.
+    /// Identifies this replayer's graphs in the step's cache.
     pub id: u64,
     pub executable: Rc<Executable>,
     pub runtime: Rc<Runtime>,
@@ -171,7 +171,7 @@ impl Replayer {
                 old.is_written,
             ));
         }
-        // That frees their slots, unless the step reads them or the user holds them.
+        // Clearing the old gradients frees their slots, unless the step reads them or the user holds them.
         owners.iter().flatten().try_for_each(|owner| owner.set_grad(None, site))?;
         let mut is_bound = vec![false; buffers.len()];
         let mut needs_memory = |Operand { buffer, .. }: &Operand| {
@@ -212,7 +212,7 @@ impl Replayer {
         let key = (self.id, bound.iter().map(|bound| bound.address).collect());
         let (interface, machine) = (&recording.interface, &self.runtime.machine);
         let tensors = bound.iter().map(|own| (own.buffer, &own.tensor));
-        // A graph's kernels could not be told apart, and would run side by side.
+        // A trace bypasses graphs, whose kernels would run concurrently and could not be attributed to nodes.
         let first_label =
             recording.describe_run(&self.executable.code, tensors, machine.arena().len());
         let abandon =
@@ -275,7 +275,8 @@ impl Replayer {
             bound.iter().filter(|own| own.usage == Use::Write && buffers[own.buffer].is_given());
         written.try_for_each(|own| own.tensor.note_write(site))?;
 
-        // The first to ask for an output gets the tensor that was made for it.
+        // The first gradient or result in an output buffer gets the tensor allocated for it. Later ones view or copy
+        // it.
         let made = bound.iter().filter(|own| !buffers[own.buffer].is_given());
         let mut unclaimed: HashMap<_, _> =
             made.map(|own| (own.buffer, own.tensor.clone())).collect();
@@ -316,7 +317,7 @@ impl Replayer {
     }
 }
 
-/// A run's kernels pass no hook, so this tells the race check and the allocator what they touch.
+/// A run's kernels bypass the dispatcher hook, so this tells the race check and the allocator what they touch.
 fn announce(recording: &Recording, bound: &[Bound], site: Site) -> Result<()> {
     let outside = recording.state.tensors().filter_map(|tensor| {
         let is_written = recording.interface.outside.get(&tensor.metadata().storage)?.is_written;

@@ -25,7 +25,7 @@ pub(crate) struct Runtime {
     /// By the backend's settings and the call's essence.
     probes: RefCell<HashMap<(u32, Call), Rc<Probe>>>,
     pub(super) builder: Builder,
-    /// The place of each contest's fastest code, by the tuner's description of the contest.
+    /// For each tuning contest, by its description, the index of the fastest alternative.
     pub(super) winners: RefCell<HashMap<String, usize>>,
 }
 
@@ -46,7 +46,7 @@ impl Runtime {
         generators: &[GeneratorHandle],
         site: Site,
     ) -> Result<Rc<Probe>> {
-        // These allocate nothing, and a trial of them would not be harmless.
+        // flodl's own operators allocate nothing, and probing them would have side effects.
         let is_ours =
             matches!(call.kind(), Kind::Collective | Kind::EventRecord { .. } | Kind::Stall);
         if is_ours || call.op.name() == "launch" {

@@ -187,7 +187,7 @@ impl CompiledStep {
     ) -> Result<O> {
         let Context { settings, log, .. } = &mut self.context;
         let records_on_cpu = settings.checks_every_call || settings.is_on_host_machine;
-        // Inside another step, this one becomes part of that one's program.
+        // Inside another step's recording, the closure is just called, and becomes part of the outer step's program.
         if !settings.is_enabled || is_recording() || !(records_on_cpu || cuda::is_available()) {
             return log.run_plainly(&mut call);
         }
@@ -205,7 +205,8 @@ impl CompiledStep {
         if call.inputs.iter().any(|input| input.0.is_absent()) {
             return log.run_plainly(&mut call);
         }
-        // Other code may queue work through such an address, unseen. Turning fusion off is how a user says so.
+        // Foreign code that has a tensor's raw address may queue work that a recording cannot see. A user signals that
+        // by turning fusion off.
         if !settings.fuses && raw::exposed::is_any_alive() {
             log.explain("fusion is off and other code has a tensor's address, so there may be work that it cannot see");
             return log.run_plainly(&mut call);

@@ -16,7 +16,7 @@ pub(super) struct StreamUse {
     pub awaited: Vec<Weak<EventHandle>>,
     /// By the numbers that the program has for them. Those that do not outlive the step are dangling.
     pub recorded: Vec<Weak<EventHandle>>,
-    /// How many of those were alive.
+    /// How many events of `recorded` were alive when the recording ended.
     pub living: usize,
 }
 

@@ -48,7 +48,7 @@ impl Trials for Tuner<'_> {
         true
     }
 
-    /// If a contest cannot be held, as when memory is short, the usual way wins.
+    /// If timing fails, as when memory is short, each untimed contest goes to its first alternative, the default.
     fn fastest(&mut self, contests: Vec<Vec<Program>>, limit: usize) -> Vec<usize> {
         let target = self.runtime.machine.target();
         let describe = |ways| self.describe(&Code::for_contest(ways, target, limit)?);
@@ -126,7 +126,8 @@ impl<'a> Tuner<'a> {
         Ok(())
     }
 
-    /// Tensor cores are faster on zeros. These bits are numbers of ordinary size in `f16` and `f32` too.
+    /// Fills the arena with random numbers, since tensor cores are faster on zeros. The `bf16` bits also read as
+    /// numbers of ordinary size in `f16` and `f32`.
     fn randomise(&self, bytes: usize) -> Result<()> {
         let (machine, site) = (&self.runtime.machine, self.site);
         let memory = Handle::wrapping(machine.device(), machine.arena().start, bytes, None, site)?;

@@ -20,7 +20,7 @@ use crate::tensor::TensorGroup;
 const WARM_UP: u32 = 4;
 /// A program that is replayed less often than this was not worth compiling.
 const WORTHWHILE_REPLAYS: u64 = 16;
-/// How many such false starts in a row a step may have.
+/// How many times in a row a variant may restart with fewer replays than that, before it stays eager.
 const MOST_FALSE_STARTS: u32 = 5;
 /// How many calls in a row may find that new parameters have been made.
 const MOST_WITH_NEW_PARAMETERS: u32 = 8;
@@ -32,11 +32,11 @@ pub(super) struct Variant {
     pub key: Key,
     pub life: Life,
     pub signs: KnownSigns,
-    /// The step's count of calls at its latest.
+    /// The step's call count when this variant was last used.
     pub last_call: u64,
     /// It uses no GPU, so it is watched as it runs.
     is_on_cpu: bool,
-    /// Since it was last new.
+    /// Replays since the variant was last in `Life::New`.
     replays: u64,
     false_starts: u32,
     /// How many calls in a row have found new parameters.
@@ -46,9 +46,10 @@ pub(super) struct Variant {
 /// What is known of a call besides its key.
 #[derive(Clone, Copy)]
 pub(super) struct Circumstances {
-    /// To the variant's latest recording, if it has one.
+    /// How the host state compares with the variant's latest recording, if it has one.
     pub fit: Option<Fit>,
-    /// There is room for one more variant that is not new, and for one more with this key.
+    /// `may_start`: there is room for one more compiled variant. `may_split`: there is room for one more variant with
+    /// this key.
     pub may_start: bool,
     pub may_split: bool,
 }
@@ -77,8 +78,8 @@ impl Variant {
         }
     }
 
-    /// Takes one step. If the closure turns out to work on other tensors, it goes to a new variant, which
-    /// is put in `sibling`.
+    /// Takes one step. If the closure turns out to capture other tensors, a new variant takes the step, and is put in
+    /// `sibling`.
     pub fn take_step<O: TensorGroup>(
         &mut self,
         call: &mut StepCall<'_, O>,
@@ -177,7 +178,8 @@ impl Variant {
         Ok(Recorded { recording, results, signs })
     }
 
-    /// Whether a sign explains why the recording differs, so that no replay can have been wrong.
+    /// Whether a change in captures, parameters or reference counts explains why the recording differs. Such a change
+    /// is seen before replaying, so no replay can have been stale.
     fn is_another_step(&self, recording: &Recording, differs: bool, news: News) -> bool {
         let has_other_tensors = |before: &Recording| {
             recording.obstacle.is_none()
@@ -320,7 +322,7 @@ impl Variant {
         Ok(results)
     }
 
-    /// It is an error if the step has changed, since replays may have stood in for it.
+    /// Handles a recording made as a check. A changed step is an error, since earlier replays may have been stale.
     fn check<O: TensorGroup>(
         &mut self,
         recorded: Recorded<O>,

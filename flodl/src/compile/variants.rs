@@ -13,16 +13,16 @@ use crate::error::{Result, Site};
 use crate::raw::observe::state_epoch;
 use crate::tensor::TensorGroup;
 
-/// How many variants there may be for each graph that the user allows: with programs, and in all.
+/// Limits for each graph that `max_graphs` allows: on compiled variants, and on variants of any kind.
 const PROGRAMS_PER_GRAPH: usize = 2;
 const VARIANTS_PER_GRAPH: usize = 16;
-/// However few graphs that is.
+/// Those limits treat `max_graphs` as at least this.
 const FEWEST_GRAPHS: usize = 32;
-/// A program makes way for another once it has been idle for this many calls for each program.
+/// A compiled variant can be evicted once it has been idle for this many calls times the limit on such variants.
 const IDLE_ROUNDS: u64 = 8;
 /// How many variants one key may have, for different modes, frozen parameters or captured tensors.
 const MOST_SIBLINGS: usize = 64;
-/// `explain` lists the kernels of this many.
+/// `explain` lists the kernels of this many variants.
 const MOST_EXPLAINED: usize = 4;
 
 #[derive(Default)]
@@ -46,7 +46,7 @@ impl Variants {
         }
         let (mut found, siblings) = self.find(&key, call.captures);
         if found.is_none() && siblings > 0 {
-            // A dropped model's variants would never apply again, and there must not be ever more.
+            // Restart stale variants of this key: those of a dropped model never apply again, and would pile up.
             let is_chosen = |own: &Variant| {
                 own.key == key && !matches!(own.life, Life::Eager(_) | Life::OnHost(_))
             };
@@ -77,8 +77,8 @@ impl Variants {
         results.and_then(|results| collected.map(|()| results))
     }
 
-    /// The variant that applies, and how many have this key. It prefers one that has seen these captures, and
-    /// then the latest.
+    /// The variant that applies, and how many variants have this key. Variants with a recording are tried first, then
+    /// those that have seen these captures, then the most recently used.
     fn find(&self, key: &Key, captures: u64) -> (Option<(usize, Option<Fit>)>, usize) {
         let with_key = self
             .all

@@ -15,12 +15,12 @@ pub(crate) struct Code {
     pub program: Program,
     pub fusion: Fusion,
     pub plan: MemoryPlan,
-    /// By their nodes.
+    /// The launch of each generated kernel, by node index.
     pub launches: HashMap<usize, Launch>,
     pub(super) target: Target,
     /// How many operators the step had, views aside.
     pub(super) recorded: usize,
-    /// By the operators' positions in the recording.
+    /// Why each operator was not lowered, by its position in the recording.
     pub(super) refusals: HashMap<usize, Refusal>,
 }
 
@@ -52,7 +52,7 @@ fn fuse(
         passes::drop_dead(program);
         passes::recompute(program, target);
         if updates == Updates::Leave {
-            // Not sooner, or a piece would miss the loops that go on with the whole.
+            // Split only after a round of fusion, or the pieces could not join later loops that use the whole result.
             passes::drop_dead(program);
             passes::split_readers(program, target);
         }
@@ -93,7 +93,7 @@ impl Code {
         Self { program, fusion, plan, launches: HashMap::new(), target, recorded, refusals }
     }
 
-    /// For ways to do the work of a few fused nodes. None if one needs more than `limit` bytes.
+    /// Compiles each alternative of a tuning contest. `None` if any needs more than `limit` bytes.
     pub fn for_contest(ways: Vec<Program>, target: Target, limit: usize) -> Option<Vec<Self>> {
         let codes = ways.into_iter().map(|way| Self::for_trial(way, target));
         codes.map(|code| (code.plan.bytes <= limit).then_some(code)).collect()
@@ -120,7 +120,7 @@ impl Code {
         Ok(self)
     }
 
-    /// It cannot run, but loading it loads the kernels of all these, of which there must be one.
+    /// A `Code` that cannot run, and serves to load the kernels of all `codes` at once. `codes` must not be empty.
     pub fn with_kernels_of(codes: &[&Self]) -> Self {
         let launches = codes.iter().flat_map(|code| code.kernels()).cloned().enumerate().collect();
         Self { launches, ..codes[0].clone() }

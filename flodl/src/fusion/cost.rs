@@ -21,7 +21,7 @@ const MULTIPLICATIONS_PER_BYTE: [usize; 2] = [128, 16];
 const KERNEL_COST: usize = 4;
 
 impl Node {
-    /// Its time, as the bytes that could be moved in it.
+    /// The node's estimated time, in units of the time to move one byte.
     pub(super) fn estimated_time(&self, target: &Target) -> usize {
         let work = match &self.work {
             Work::Loops(loops) => loops.iter().map(Loop::traffic).sum(),

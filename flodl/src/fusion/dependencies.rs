@@ -17,7 +17,8 @@ struct History {
 struct Effects {
     last_draw: Option<usize>,
     last_collective: Option<usize>,
-    /// For each of the user's streams, its last event or stall, and its nodes from that one on.
+    /// For each of the user's streams: its last barrier (an event record or a stall), and its nodes from that barrier
+    /// on.
     streams: BTreeMap<usize, (Option<usize>, Vec<usize>)>,
 }
 
@@ -55,7 +56,7 @@ impl Effects {
     }
 }
 
-/// For each node, earlier ones that it must follow. The rest of its order follows from theirs.
+/// For each node, the earlier nodes that it must directly follow. Other orderings follow by transitivity.
 ///
 /// Two nodes are ordered if they touch the same bytes and one of them writes, if both draw random
 /// numbers or are collectives, or if an event lies between them. It also fills in each buffer's `users`, which saves a second pass over the touches.
@@ -87,8 +88,8 @@ fn by_contents(program: &Program, users: &mut [Vec<usize>]) -> Vec<Vec<usize>> {
         .collect()
 }
 
-/// The same, and each user of a buffer of at least `bytes` follows its first, at which its life begins. What
-/// [`Program::users`] gives comes too.
+/// The dependencies of `by_contents`, and each buffer's users as from [`Program::users`]. For each buffer of at least
+/// `bytes` that the program allocates, all later users also depend on the first user.
 pub(super) fn with_users(program: &Program, bytes: usize) -> (Vec<Vec<usize>>, Vec<Vec<usize>>) {
     let mut users = vec![Vec::new(); program.buffers.len()];
     let mut before = by_contents(program, &mut users);

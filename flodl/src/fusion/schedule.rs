@@ -8,11 +8,11 @@ use std::ops::Range;
 use super::program::{Node, Program};
 
 pub(crate) const MAIN: usize = 0;
-/// Calls have only one, since cuBLAS keeps a workspace of up to 32 MiB for each stream that it works on.
+/// libtorch calls get only one side stream, since cuBLAS keeps a workspace of up to 32 MiB for each stream.
 const SIDE_CALLS: usize = 1;
 const SIDE_LOOPS: usize = 2;
 pub(crate) const COLLECTIVES: usize = 3;
-/// The user's streams share these, if there are more.
+/// The streams for work that the user forked. If the user has more streams than these, some share.
 const FORKS: Range<usize> = 4..STREAMS;
 const STREAMS: usize = 8;
 
@@ -29,7 +29,7 @@ pub(crate) struct Step {
 }
 
 impl Step {
-    /// Its stream, if none is used but those that the user and the collectives need.
+    /// The node's stream when side streams are not used. Forks and collectives keep theirs; the rest go on `MAIN`.
     pub fn essential_stream(&self) -> usize {
         if self.stream < COLLECTIVES { MAIN } else { self.stream }
     }
@@ -39,7 +39,8 @@ impl Step {
     }
 }
 
-/// The nodes in runs that can each be a graph, and the collectives one by one. Only a run's first waits for a collective.
+/// Splits the nodes into ranges that can each be one graph, with each collective in a range of its own. Only the first
+/// node of a range may wait for a collective.
 pub(crate) fn segments(steps: &[Step]) -> Vec<Range<usize>> {
     let starts_one = |&at: &usize| {
         [at - 1, at].iter().chain(&steps[at].waits).any(|&own| steps[own].is_collective())
@@ -112,8 +113,9 @@ pub(super) fn as_recorded(program: &Program) -> Vec<usize> {
     program.nodes.iter().map(|node| fixed_stream(node).unwrap_or(MAIN)).collect()
 }
 
-/// Lengths are counted in nodes, not in time. All streams share one GPU, so a large node with no successors is
-/// no more urgent for being large, while each link of a long chain costs a launch that nothing else hides.
+/// Chooses each node's stream, keeping the critical path on the main stream. Paths are measured in nodes, not time: all
+/// streams share one GPU, so a large node is no more urgent for being large, while each node of a long chain costs a
+/// launch that nothing else hides.
 pub(super) fn side_by_side(program: &Program, before: &[Vec<usize>]) -> Vec<usize> {
     // The longest chain up to each node's end, and the longest after that.
     let (mut heads, mut tails) = (Vec::<usize>::new(), vec![0; before.len()]);
@@ -136,7 +138,7 @@ pub(super) fn side_by_side(program: &Program, before: &[Vec<usize>]) -> Vec<usiz
         let last = before.iter().copied().max_by_key(|&earlier| ends[earlier]);
         let start = |stream: usize| free[stream].max(last.map_or(0, |last| ends[last]));
         let own = if node.loops().is_empty() { SIDE_CALLS } else { SIDE_LOOPS };
-        // Behind a queue of other work, it would hold the main stream up for longer than it takes there.
+        // A node goes to a side stream only if the queue there delays it by no more than its slack, `spare`.
         let spare = whole - heads[at] - tails[at];
         let side = Some(own).filter(|&side| may_go_aside[at] && start(side) <= start(MAIN) + spare);
         let stream = fixed_stream(node).or(side).unwrap_or(MAIN);
@@ -147,7 +149,7 @@ pub(super) fn side_by_side(program: &Program, before: &[Vec<usize>]) -> Vec<usiz
     streams
 }
 
-/// A mark comes once the main stream has nothing left from before it. Those that get no step come last.
+/// Puts each mark after the last main-stream node that was recorded before it. Marks given to no step come at the end.
 fn place_marks(program: &Program, steps: &mut [Step]) {
     for &mark in &program.marks {
         let is_before =

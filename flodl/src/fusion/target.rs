@@ -4,7 +4,7 @@
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Target {
     pub multiprocessors: usize,
-    /// Moving this many bytes takes about as long as a launch, so it is worth one to move them well.
+    /// Moving this many bytes takes about as long as a kernel launch. Passes state their thresholds in this unit.
     pub launch_bytes: usize,
     /// From this many channels on, tensor cores take convolutions of `f32` in any layout. With fewer, a new
     /// layout may bring TF32's rounding where there was none.
@@ -32,7 +32,7 @@ impl Target {
 pub(crate) enum Fusion {
     /// Each call stays as it was recorded.
     Off,
-    /// Likewise, except that dropout draws the masks that it would in the fused step.
+    /// As `Off`, except that dropout draws the masks that it would in the fused step.
     DropoutOnly,
     On,
 }

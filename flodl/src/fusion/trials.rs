@@ -24,8 +24,8 @@ pub(crate) trait Trials {
         false
     }
 
-    /// For each list of ways to do the same work, the place of the fastest. The first is the usual way, and
-    /// wins if any needs more than `limit` bytes.
+    /// For each list of alternatives, the index of the fastest. Index 0 is the default, and wins if any alternative
+    /// needs more than `limit` bytes.
     fn fastest(&mut self, _contests: Vec<Vec<Program>>, _limit: usize) -> Vec<usize> {
         Vec::new()
     }

@@ -1,7 +1,7 @@
 //! Runs a program on the CPU, so that a step's whole life can be tested without a GPU.
 //!
-//! It is as unforgiving as it can be. A graph keeps the addresses that it was captured with, nodes run in a
-//! random order among those that the plan allows, and the arena is spoilt whenever its contents are dead.
+//! It is built to expose bugs. A graph keeps the addresses that it was captured with, nodes run in a random order among
+//! those that the plan allows, and arena memory is poisoned whenever its contents are dead.
 
 #![allow(unsafe_code)]
 
@@ -112,7 +112,7 @@ impl Machine for HostMachine {
         None
     }
 
-    /// The last is always the fastest.
+    /// Runs each graph and returns made-up times, by which the last graph is the fastest.
     fn time(&self, graphs: &[Box<dyn Graph>], site: Site) -> Result<Vec<f32>> {
         let each = graphs.iter().enumerate();
         each.map(|(at, graph)| graph.replay(&[], site).map(|()| -(at as f32))).collect()
@@ -125,9 +125,9 @@ impl Graph for Job {
     }
 }
 
-/// Whatever its dtype, an element then reads as NaN or -1.
+/// Poisons memory with `0xff` bytes, which read as NaN in a float dtype and as -1 in a signed integer.
 fn spoil(addresses: std::ops::Range<usize>) {
-    // SAFETY: they are of the arena, to which nothing has a reference.
+    // SAFETY: the addresses are within the arena, to which nothing has a reference.
     unsafe {
         ptr::write_bytes(
             ptr::with_exposed_provenance_mut::<u8>(addresses.start),

@@ -38,17 +38,17 @@ pub(super) trait Machine {
     /// hold the call.
     fn probe(&self, call: &Call, generators: &[GeneratorHandle], site: Site) -> Result<Probe>;
 
-    /// Its start never moves.
+    /// The arena's address range. Its start never moves.
     fn arena(&self) -> std::ops::Range<usize>;
     /// Gives the arena at least this size, and frees what it easily can beyond that.
     fn resize_arena(&self, bytes: usize, site: Site) -> Result<()>;
-    /// The largest arena that leaves room for `others` more bytes of tensors, on the device and within a
-    /// budget for all that the process holds there.
+    /// How much memory the arena may take, leaving `others` more bytes for tensors. `budget` limits all that the
+    /// process holds on the device.
     fn room(&self, others: usize, budget: Option<usize>, site: Site) -> Result<Room>;
 
     /// Orders the current stream after the last run, since they share the arena, and returns it.
     fn take_turn(&self, site: Site) -> Result<Option<StreamId>>;
-    /// Queues a job's nodes one by one. `marks` is empty, or has an event for each of the program's.
+    /// Queues a job's nodes one by one. `marks` is empty, or has a timing event for each of the program's marks.
     fn launch(
         &self,
         job: &Job,
@@ -56,10 +56,10 @@ pub(super) trait Machine {
         hooks: BeforeCollective<'_>,
         site: Site,
     ) -> Result<()>;
-    /// Nothing runs.
+    /// Captures the job as a graph, without running it.
     fn capture(&self, job: &Job, site: Site) -> Result<Box<dyn Graph>>;
 
-    /// Machines of one name take the same times. There is none if they are not worth keeping.
+    /// The device's name, under which tuning results are cached on disk. `None` if they should not be cached.
     fn name(&self) -> Option<&str>;
     /// For each graph, a figure that grows with the time of a replay.
     fn time(&self, graphs: &[Box<dyn Graph>], site: Site) -> Result<Vec<f32>>;

@@ -21,8 +21,8 @@ const CAPACITY_IN_GPUS: usize = 8;
 
 /// One for each GPU, for the life of the process.
 pub(super) struct Sandbox {
-    /// Nothing runs on it that matters. Graphs are captured from it too, since libtorch may clear the cuBLAS
-    /// workspace of that stream when a graph is dropped.
+    /// The stream for probes, on which no real work runs. Graphs are captured on it too, since libtorch may clear the
+    /// capture stream's cuBLAS workspace when a graph is dropped.
     pub stream: StreamId,
     pub start: usize,
     range: Mutex<AddressRange>,
@@ -46,7 +46,7 @@ impl Sandbox {
         all.insert(gpu.index(), sandbox);
         // cuBLAS cannot start up in a capture.
         multiply(gpu, site)?;
-        // So that stream's workspaces take no memory.
+        // Put the cuBLAS workspaces of the sandbox's stream at sandbox addresses, where they take no extra memory.
         gpu.redirecting(&Addresses::new(sandbox, site), || set_up_cublas(sandbox.stream, site))?;
         Ok(sandbox)
     }
@@ -90,7 +90,7 @@ fn multiply(gpu: Gpu, site: Site) -> Result<()> {
         zeros.viewed_as(&Form::new(DType::F32, layout), site).map(Owned::Tensor)
     };
     let args = [view(&[8], &[1])?, view(&[8, 8], &[8, 1])?, view(&[8, 8], &[8, 1])?];
-    // With a bias it is cuBLASLt.
+    // `addmm` sets up cuBLASLt, and `mm` sets up cuBLAS.
     call_kernel(find_op("aten::addmm", site)?, &args, false, site)?;
     call_kernel(find_op("aten::mm", site)?, &args[1..], false, site).map(drop)
 }

@@ -51,7 +51,7 @@ impl Recorder {
         Ok((self.into_recording(Interface { spans, ..interface }), results))
     }
 
-    /// It gives results if the step has run.
+    /// Takes the placeholders back. It returns results only if the step has already run.
     fn take_back<O: TensorGroup>(
         &mut self,
         results: O,
@@ -83,7 +83,7 @@ impl Recorder {
         Ok((interface, results))
     }
 
-    /// There are none if the step is eager, or works on no device.
+    /// The step's results and gradients as operands. `None` if the step is eager, or uses no device.
     fn outputs<O: TensorGroup>(&mut self, results: &O, site: Site) -> Result<Option<Outputs<O>>> {
         let (owners, tensors) = (self.state.with_new_gradients(), results.tensors());
         let (mut pins, mut operands) = (HashMap::new(), Vec::new());
@@ -120,7 +120,7 @@ impl Recorder {
             let operand = owner.grad().and_then(|_| rest.next());
             (WeakHandle::new(&owner), operand)
         });
-        // A group of the user's may check its tensors' shapes, so these are right, over one element.
+        // The user's `TensorGroup` may check shapes, so each stand-in has the real shape, broadcast from one element.
         let element = Handle::allocated(device, size_of::<[f64; 2]>(), site)?;
         let arrangement = results.map_tensors(&mut |result| {
             let mut form = Form::of(&result.0).at_start();
@@ -130,7 +130,8 @@ impl Recorder {
         Ok(Some(Outputs { arrangement, results: operands, gradients: gradients.collect(), pins }))
     }
 
-    /// What outlives the step, or dies in it, that a replay could not repeat.
+    /// Why the step cannot be replayed, if it keeps a tensor that a replay would overwrite, or drops a tensor or an
+    /// event that a replay would need.
     fn escape<O>(&self, outputs: &Outputs<O>) -> Option<String> {
         let living: HashSet<_> =
             self.state.tensors().map(|tensor| tensor.metadata().storage).collect();

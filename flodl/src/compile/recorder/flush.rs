@@ -111,7 +111,8 @@ impl Recorder {
         call.changed().filter_map(input).try_for_each(|input| input.copy_back(site))
     }
 
-    /// The storage for a result: its placeholder's if that is alive, or else its own if that will do.
+    /// The storage for a result: the placeholder's if that is still alive, else `found`'s if its layout and size fit,
+    /// else a new one.
     fn home_of(&self, result: &Operand, found: &Handle, site: Site) -> Result<Handle> {
         let (Tracked { storage, .. }, bytes) =
             (&self.writer.tracked[result.buffer], self.writer.program.buffers[result.buffer].bytes);

@@ -1,7 +1,8 @@
-//! Tells the gradients that a step reaches only through their owners from those that it also captures.
+//! Distinguishes two ways in which a step reaches an existing gradient: only through the tensor that owns it, or also
+//! as a tensor that the closure captures.
 //!
-//! The first kind are looked up at each call, wherever they are then. The second are tensors from outside
-//! like any other, and their owners must still have them.
+//! A gradient reached only through its owner is looked up again at each call. A captured gradient is treated like any
+//! other tensor from outside the step, and must still be its owner's gradient at a replay.
 
 use std::collections::HashSet;
 
@@ -22,7 +23,8 @@ pub(super) struct OldGradients {
     pub owners: HashMap<usize, (Option<WeakStorage>, Vec<usize>)>,
     /// The owners that the step has asked for their gradients.
     pub asked: HashSet<usize>,
-    /// The tensors in those storages that it may not have got from the owners. Its own views die with it.
+    /// Tensors in gradients' storages that the step may have captured and not got from an owner. Views that the step
+    /// made itself are dropped by its end, so the survivors are captures.
     others: Vec<WeakHandle>,
 }
 
@@ -77,7 +79,7 @@ impl Recorder {
         self.gradients.by_owner.clear();
     }
 
-    /// The tensors that have been given an input as their gradient, with that.
+    /// Each tensor whose gradient the step has set to one of its inputs, paired with that gradient.
     pub(super) fn owners_of_inputs(&mut self) -> Vec<(Handle, Tensor)> {
         let each = self.state.with_new_gradients().into_iter().filter_map(|owner| {
             let is_input = |grad: &Handle| {

@@ -40,8 +40,8 @@ impl StandIn {
         Ok(Self { tensor, original, is_copy })
     }
 
-    /// Comes before each use of it that really runs, since the original may have been written through an
-    /// alias.
+    /// Updates the copy from the original, which may have been written through an alias. Call it before each operator
+    /// that really runs on the stand-in.
     pub fn refresh(&self, site: Site) -> Result<()> {
         if tracks_streams() {
             self.original.keep_for_current_stream(site)?;
@@ -49,7 +49,7 @@ impl StandIn {
         if self.is_copy { copy_into(&self.tensor, &self.original, site) } else { Ok(()) }
     }
 
-    /// Comes after each write to it that really runs.
+    /// Passes a write on to the original. Call it after each operator that really writes to the stand-in.
     pub fn copy_back(&self, site: Site) -> Result<()> {
         self.original.note_write(site)?;
         if self.is_copy { copy_into(&self.original, &self.tensor, site) } else { Ok(()) }

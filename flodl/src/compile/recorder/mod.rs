@@ -61,7 +61,7 @@ pub(super) enum Mode {
     Eager,
 }
 
-/// Calls the closure once. If the step has been taken by then, its results come too.
+/// Calls the closure once and records it. The results are returned too if the step has already run.
 pub(super) fn record<O: TensorGroup>(
     call: &mut StepCall<'_, O>,
     mode: Mode,
@@ -135,11 +135,11 @@ pub(super) fn trace<R>(
 
 struct Recorder {
     mode: Mode,
-    /// The one that the step works on, once that is known.
+    /// The device that the step works on, once that is known.
     device: Option<Device>,
     runtimes: Rc<Runtimes>,
     will_fuse: bool,
-    /// That of `device`, while deferring.
+    /// The runtime of `device`, while deferring.
     runtime: Option<Rc<Runtime>>,
     writer: Writer,
     order: Order,
@@ -148,7 +148,8 @@ struct Recorder {
     gradients: OldGradients,
     /// The storages that the step has made on the host, from constants alone.
     host_constants: HashMap<usize, Option<WeakStorage>>,
-    /// It has used a tensor that was computed before it, through which a backward pass would reach leaves unseen.
+    /// The step has used a tensor with autograd history from before the step. A backward pass through that history
+    /// would reach leaves that the recorder does not watch.
     has_earlier_graph: bool,
     running: Running,
     /// How many scopes that set up lasting state are open.
@@ -240,8 +241,8 @@ impl Recorder {
         }
     }
 
-    /// Runs `body` under its watch. If that fails or panics, what it did until then takes effect, as it
-    /// would in an eager step.
+    /// Runs `body` with this recorder observing. If `body` fails or panics, the operators recorded so far are run, as
+    /// they would have been in an eager step.
     fn observe<R>(
         mut self,
         site: Site,
@@ -273,7 +274,7 @@ impl Recorder {
         matches!(self.mode, Mode::Deferring(_))
     }
 
-    /// Returns whether that is the step's device. The first to be asked about is.
+    /// Returns whether `device` is the step's device. The first device passed here becomes the step's device.
     fn settle_on(&mut self, device: Device, site: Site) -> Result<bool> {
         if self.device.is_none() {
             self.runtime =

@@ -12,7 +12,7 @@ use crate::raw::cuda::{EventHandle, Gpu, StreamId};
 use crate::raw::find_op;
 use crate::raw::observe::StreamEvent;
 
-/// A set of streams has a bit for each, and later ones share the last.
+/// A set of streams is a `u64` with a bit for each. Streams beyond this many share the last bit.
 const MOST_STREAMS: usize = u64::BITS as usize;
 
 #[derive(Default)]
@@ -26,7 +26,7 @@ pub(super) struct Order {
 
 struct Stream {
     id: StreamId,
-    /// Itself, and those that it has waited for.
+    /// The set of this stream and the streams that it has waited for.
     follows: u64,
     /// The step made it, so nothing earlier is on it.
     is_new: bool,

@@ -41,7 +41,7 @@ pub(super) struct Writer {
     pub tracked: Vec<Tracked>,
     /// By the storages' identities.
     buffers: HashMap<usize, BufferId>,
-    /// Likewise, the origins of storages that may get a buffer.
+    /// The origins of storages that may get a buffer, by the storages' identities.
     expected: HashMap<usize, (Option<WeakStorage>, Origin)>,
     pub generators: Vec<GeneratorHandle>,
     /// The generators' states that the step has saved, each with its place in [`Program::rng_restores`].
@@ -73,7 +73,7 @@ impl Writer {
             .or_insert_with(|| (WeakStorage::of(tensor), origin));
     }
 
-    /// For a gradient that the step turns out to reach in another way too.
+    /// Reclassifies a gradient's storage as `Origin::Outside`, when the closure turns out to capture it too.
     pub fn take_for_outside(&mut self, storage: usize) {
         if matches!(self.origin(storage), Origin::Gradient(_)) {
             self.expected.remove(&storage);
@@ -103,8 +103,7 @@ impl Writer {
         })
     }
 
-    /// The call with no results yet, and the tensors of its operands. There is none if an argument is of a
-    /// kind that programs lack.
+    /// The call with no results yet, and the tensors of its operands. `None` if `Arg` cannot represent an argument.
     pub fn call(
         &mut self,
         op: &'static OpInfo,
@@ -152,8 +151,8 @@ impl Writer {
         each.collect()
     }
 
-    /// A tensor that the step has or is given. There is none unless it is strided and has memory, which a sharded
-    /// parameter has not.
+    /// The operand for a tensor that the step makes or is given. `None` if the tensor is not strided, or has no memory,
+    /// as with a sharded parameter.
     pub fn operand(&mut self, tensor: &Handle, site: Site) -> Result<Option<Operand>> {
         let storage = tensor.metadata().storage;
         let is_new = !self.buffers.contains_key(&storage);
@@ -194,7 +193,7 @@ impl Writer {
         Some(Operand { buffer, form: Form::of(tensor), device: now.device })
     }
 
-    /// Completes a call with its results. One that turns out to be a view gets no node.
+    /// Adds a call and its results to the program. A call that only makes a view gets no node.
     pub fn add(&mut self, mut call: Call, results: &[Value<'_>], stream: usize, site: Site) {
         let first_new = self.tracked.len();
         Value::each_place(results, &mut |result| {

@@ -20,7 +20,7 @@ pub(super) struct Attention {
     /// Of the scores: `[batch, heads, queries, keys]`.
     pub shape: [usize; 4],
     pub scale: f64,
-    /// The last to be added comes first.
+    /// The biases and masks applied to the scores, last first.
     pub terms: Vec<Term>,
     pub dropout: f64,
     /// The node that makes the output.
@@ -32,7 +32,7 @@ pub(super) struct Attention {
 /// What is added to the scores.
 pub(super) struct Term {
     pub operand: Operand,
-    /// With none it is a mask, which adds minus infinity where it is true.
+    /// The operand's multiplier. `None` for a boolean mask, which adds minus infinity where it is true.
     pub factor: Option<f64>,
     /// The shape that it is broadcast to.
     pub sizes: Vec<usize>,
@@ -40,7 +40,7 @@ pub(super) struct Term {
 
 pub(super) struct Gradients {
     pub of_output: Operand,
-    /// Those of the query, the turned key, the value and the softmax's input, where the rest of the program has them.
+    /// The gradients of the query, the transposed key, the value and the softmax's input, each if the program uses it.
     pub wanted: [Option<Operand>; 4],
     /// The first node of the backward pass.
     pub at: usize,
@@ -62,7 +62,7 @@ struct Search<'a> {
     program: &'a Program,
     users: &'a [Vec<usize>],
     replaced: BTreeSet<usize>,
-    /// The tensors of the scores' size that are to go.
+    /// The score-sized tensors that the replacement eliminates.
     scores: Vec<&'a Operand>,
 }
 
@@ -116,14 +116,14 @@ impl<'a> Search<'a> {
         self.program.nodes[at].as_call().expect("there are no loops yet")
     }
 
-    /// Notes that a tensor of scores is to go, and gives it.
+    /// Lists `scores` for elimination, and returns it if it is contiguous from the start of a temporary buffer.
     fn take(&mut self, scores: &'a Operand) -> Option<&'a Operand> {
         self.scores.push(scores);
         (is_whole(scores, scores) && self.program.buffers[scores.buffer].is_temporary())
             .then_some(scores)
     }
 
-    /// The last node before `reader` that writes all of these scores, which is to go.
+    /// The last node before `reader` that writes `scores`, if it writes all of them. It is added to `replaced`.
     fn writer(&mut self, scores: &'a Operand, reader: usize) -> Option<(usize, &'a Call)> {
         let writes = |at: &&usize| {
             **at < reader && self.program.nodes[**at].uses().contains(&(scores.buffer, true))
@@ -141,7 +141,7 @@ impl<'a> Search<'a> {
             .map(|&at| (at, self.call(at)))
     }
 
-    /// The first product after `writer` that `matches`, which is to go.
+    /// The first `bmm` after `writer` whose operands satisfy `matches`. It is added to `replaced`.
     fn product(
         &mut self,
         scores: &Operand,
@@ -225,7 +225,7 @@ impl<'a> Search<'a> {
         self.is_closed(&found).then_some(Attention { replaced: self.replaced, ..found })
     }
 
-    /// Goes back from a softmax's input: the product at the start, what scales that, and what is added.
+    /// Walks back from a softmax's input to the query-key `bmm`. Returns that call, the total scale, and the terms.
     fn scoring(
         &mut self,
         mut scores: &'a Operand,
@@ -255,8 +255,8 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// From the softmax's backward pass, both ways. The last argument has the softmax's result, what multiplied the
-    /// value, and the mask of a dropout between those.
+    /// Matches the backward pass, walking both ways from the softmax's backward node. `weights` is the softmax's
+    /// result, `mixed` the tensor that multiplied the value, and `mask` that of a dropout between the two.
     fn gradients(
         &mut self,
         backward: usize,
@@ -355,7 +355,7 @@ impl<'a> Search<'a> {
         })
     }
 
-    /// Whether nothing else sees the scores, and all that it reads stays as it is meanwhile.
+    /// Whether only replaced nodes use the scores, no input changes between those nodes, and all are on one stream.
     fn is_closed(&self, found: &Attention) -> bool {
         let (Some(&first), Some(&last)) = (self.replaced.first(), self.replaced.last()) else {
             return false;

@@ -15,7 +15,7 @@ use crate::fusion::{Target, Trials, lower};
 use crate::raw::{Use, observe};
 use crate::{DType, Tensor};
 
-/// The host computes a mask once, if all that leads to it is no larger.
+/// A mask is evaluated on the host only if the buffers needed to compute it total at most this many bytes.
 const MOST_BYTES: usize = 1 << 28;
 /// A score that gets this added has no weight. It is the least `f16`, which models use for minus infinity.
 const HIDDEN: f64 = -65504.0;
@@ -38,7 +38,7 @@ pub(in crate::fusion) fn drop_constant_masks(
             users.entry(mask.buffer).or_default().push((at, mask.clone()));
         }
     }
-    // Each layer may make its own, in the same way.
+    // Each layer may build an identical mask, so results are cached by the calls that build it.
     let mut known = HashMap::new();
     for users in users.into_values() {
         // A forward pass and its backward pass change together, or their dropout might differ.
@@ -82,7 +82,7 @@ fn recipe(program: &mut Program, user: usize, mask: &Operand, target: &Target) -
             places.push(at);
             let is_constant =
                 !call.has_effects() && !needed.iter().any(|&own| program.buffers[own].is_given());
-            // Those that have loops are known to do the same on any device.
+            // An operator that can be lowered to loops is known to give the same result on the host as on the device.
             (is_constant && lower::has_loops(&call.clone(), program, target)).then_some(())?;
         }
     }
@@ -116,7 +116,7 @@ fn without_mask(call: &Call, pattern: Pattern) -> Option<Call> {
     let (mut call, name) = (call.clone(), mask_name(call)?);
     let has_gradient = attention.is_backward && call.results.get(3).is_some_and(Option::is_some);
     let mask = std::mem::replace(call.arg_mut(name)?, Arg::None);
-    // A mask with one row stands for all.
+    // A mask with one row is broadcast to all queries, so only a full square mask can be causal.
     let is_square = mask.as_tensor()?.sizes().ends_with(&[attention.keys; 2])
         && attention.query.sizes().iter().nth_back(1) == Some(&attention.keys);
     if pattern == Pattern::Causal {

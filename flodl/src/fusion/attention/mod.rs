@@ -107,8 +107,8 @@ impl Attention {
         Ok([tensors, results].concat())
     }
 
-    /// The sum of the terms, less each row's largest. That changes no softmax, and keeps the digits that matter in
-    /// 16 bits. A row that is all masked becomes NaN, as it does in a softmax.
+    /// The sum of the terms, minus each row's maximum. Subtracting leaves the softmax unchanged, and keeps the digits
+    /// that matter in 16 bits. A fully masked row becomes NaN, as it does in a softmax.
     fn bias(&self, tensors: &[Tensor], options: TensorOptions) -> Result<Option<Tensor>> {
         let mut sum = Tensor::zeros(&[1, 1, 1, self.shape[3]], options.dtype(DType::F32))?;
         for (Term { factor, sizes, .. }, tensor) in self.terms.iter().zip(tensors).rev() {

@@ -27,7 +27,7 @@ use crate::dtype::DType;
 use part::{Part, Weight};
 use template::{SIZE_ARGUMENTS, SIZE_PARAMETERS, Template, hole};
 
-/// A source is compiled after these two. The first is for a GPU only, and the second is portable.
+/// Both preludes are put before each kernel's source. `DEVICE_PRELUDE` is for a GPU only; `PRELUDE` is portable.
 const DEVICE_PRELUDE: &str = include_str!("device.cuh");
 pub(crate) const PRELUDE: &str = concat!(
     include_str!("numbers.cuh"),
@@ -87,7 +87,7 @@ impl Launch {
             .fold(builder.option("--fmad=false"), |builder, &option| builder.option(option))
     }
 
-    /// There is none unless each loop has a plan, and all for the same number of threads.
+    /// `None` unless each of the node's loops has a plan, and all the plans have the same number of threads.
     pub(super) fn of(
         node: &Node,
         program: &Program,
@@ -196,7 +196,7 @@ fn template(name: &str, alike: &[Vec<Part>], threads: usize, starts_early: bool)
     let text = format!(
         "{functions}__global__ void __launch_bounds__({threads}) {name}({parameters}{SIZE_PARAMETERS}) {{\n{calls}}}\n"
     );
-    // The compiler takes what such a pointer reads for constant, and may load it before the wait.
+    // The CUDA compiler treats data behind a `const __restrict__` pointer as constant, and may load it before the wait.
     if starts_early { text.replace(" __restrict__", "") } else { text }
 }
 

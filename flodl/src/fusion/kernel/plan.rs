@@ -24,7 +24,7 @@ const MOST_LANES_HOLDING: usize = 512;
 const LEAST_CAPACITY: usize = 16;
 /// A GPU moves memory in pieces of this many bytes.
 const SECTOR: usize = 32;
-/// Its cache holds lines of this many.
+/// The bytes in a GPU's cache line.
 const LINE: usize = 128;
 /// About how much that cache holds, in units of [`Target::launch_bytes`].
 const CACHE: usize = 32;
@@ -45,9 +45,9 @@ pub struct Plan {
     pub(super) chunk_capacity: usize,
     /// What a thread loads of a row stays in its registers.
     pub(super) holds_row: bool,
-    /// The axis along which neighbouring rows of threads lie, if not the last of the rows.
+    /// In a transposing loop, the row axis along which a large access is contiguous. It is iterated fastest.
     pub(super) crossing: Option<usize>,
-    /// A thread takes this many neighbours along that axis in turn, and stores each column's together.
+    /// A thread takes this many consecutive rows along `crossing`, and writes each column of them with one store.
     pub(super) stack: usize,
     pub(super) column_blocks: usize,
     pub(super) row_blocks: usize,
@@ -72,7 +72,7 @@ impl Plan {
         let (rows, runs) = (body.extent(plan.table.rows), plan.runs(body));
         let enough_blocks = BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors;
         match (across, down, crossing) {
-            // Each element would cost a sector. Copying it in a loop of its own is cheaper.
+            // A transposed access would cost a sector for each element. A separate copy loop is cheaper.
             (Some(_), _, Some(_)) => return None,
             (Some(_), _, None) => plan.shape_across(body, enough_blocks)?,
             // A warp then has a sector's worth along both axes.
@@ -160,7 +160,7 @@ impl Plan {
         self.column_blocks * self.row_blocks
     }
 
-    /// Whether both add up the elements of a reduction in the same order, if their loops have one shape.
+    /// Whether the two plans add up a reduction's elements in the same order, given loops of the same shape.
     pub fn sums_like(&self, other: &Self) -> bool {
         let order =
             |plan: &Self| (plan.width, plan.lanes, plan.depth, plan.chunks, plan.wanted_parts);
@@ -233,8 +233,8 @@ impl Plan {
     }
 }
 
-/// If a large access goes through memory along an axis of the rows, as one side of a transposition
-/// does: that axis, and the size of its elements.
+/// If a large access is contiguous along a row axis, as one side of a transposition is: that axis, and the access's
+/// element size.
 fn crossing(body: &Loop, columns: Mask, target: &Target) -> Option<(usize, usize)> {
     let last = axes_of(columns).next_back()?;
     let mut large = body.accesses().filter(|access| body.bytes(access) >= target.launch_bytes);
@@ -245,8 +245,8 @@ fn crossing(body: &Loop, columns: Mask, target: &Target) -> Option<(usize, usize
     })
 }
 
-/// If the loop scatters again and again to tables that overflow the cache, as a graph network's does: a number of columns
-/// that takes one line of each table's row. Those lines are then more likely to be in the cache when they recur.
+/// For a loop that scatters repeatedly to tables larger than the cache, as a graph network's does: how many columns
+/// fill one cache line. Taking all rows for that many columns at a time makes cache hits more likely.
 fn band(body: &Loop, target: &Target) -> Option<usize> {
     let tables = || body.accesses().filter(|access| access.lookup.is_some());
     let recurs =
@@ -257,7 +257,7 @@ fn band(body: &Loop, target: &Target) -> Option<usize> {
         .then_some(LINE / widest)
 }
 
-/// Whether all that goes through memory along this axis of the rows is a store of bytes.
+/// Whether every full-size access that is contiguous along this row axis is a store of one-byte elements.
 fn can_stack(body: &Loop, axis: usize) -> bool {
     let crosses = |access: &&Access| {
         access.at.strides[axis] == 1 && body.axes_moved(access) == body.all_axes()
@@ -268,8 +268,8 @@ fn can_stack(body: &Loop, axis: usize) -> bool {
         && body.accesses().filter(crosses).all(|access| access.dtype.size() == 1)
 }
 
-/// The last axis, if the loop transposes, or if something is loaded for that axis alone and it divides into
-/// blocks; or else all axes.
+/// The column axes of a loop with no reduction. That is the last axis if the loop transposes, or if some load varies
+/// along only that axis and its runs are a multiple of 8. Otherwise it is all axes.
 fn pointwise_columns(body: &Loop, target: &Target) -> Mask {
     let Some(&length) = body.sizes.last() else { return 0 };
     let last = 1 << (body.sizes.len() - 1);

@@ -26,7 +26,7 @@ pub(super) struct Table {
     pub columns: Mask,
     /// For each value.
     pub scopes: Vec<Scope>,
-    /// For each value, whether more than a store for its row needs it.
+    /// For each value, whether a reduction, or a store other than an `Each::Row` store, needs it.
     pub is_shared: Vec<bool>,
     /// For each store.
     pub stores: Vec<Each>,

@@ -29,8 +29,8 @@ pub enum Sizing {
 struct Specialisation {
     /// One for each hole. Parameters are numbered in the order of their first holes.
     fillings: Vec<Filling>,
-    /// A more general one was made from it. Only that is generalised further, so a parameter never
-    /// turns back into a literal and the number of specialisations stays small.
+    /// A more general specialisation was made from this one, and only that is generalised further. So a parameter never
+    /// turns back into a literal, and the number of specialisations stays small.
     is_superseded: bool,
 }
 

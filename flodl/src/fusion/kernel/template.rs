@@ -16,8 +16,8 @@ pub(super) const SIZE_ARGUMENTS: &str = "/*size arguments*/";
 /// A specialisation for this `value` alone has `literal` here, and one for several values has `general`.
 /// A `$` in that is a `u64` parameter which holds the value.
 ///
-/// `cause` is the size that the value is derived from, as a number of blocks is from a number of rows. The
-/// hole stops being literal as soon as that changes, or each derived value would cost its own compilation.
+/// `cause` is the size that the value is derived from, as a number of blocks is from a number of rows. The hole stops
+/// being literal as soon as `cause` changes, or each derived value would cost its own compilation.
 pub(super) fn hole(
     literal: impl Display,
     general: impl Display,

@@ -1,11 +1,16 @@
 //! Chooses the axis along which a tensor's elements are neighbours: a convolution's channels, and a norm's
 //! features.
 //!
-//! Tensor cores convolve in no other layout, so cuDNN would transpose each argument and result. And a
-//! transformer whose first step is a transposition would carry that through all its layers.
+//! ```text
+//! before:  y = conv(x, w);  z = relu(y)     x, w, y and z are NCHW
+//! after:   y = conv(x, copy(w));  z = relu(y)     temporaries x, y and z are NHWC, as is the copy of w
+//! ```
 //!
-//! The choice spreads from there through the operators that become loops. Results, and the tensors of the
-//! operators that stay libtorch's, keep their layouts; a copy comes between those and a convolution.
+//! Tensor cores convolve only with channels last, so cuDNN would otherwise transpose each argument and result. And a
+//! transformer that starts with a transposition would carry the transposed layout through all its layers.
+//!
+//! The layout propagates from convolutions and norms through the operators that become loops. The step's results, and
+//! the tensors of other libtorch calls, keep their layouts; a copy is put between such a tensor and a convolution.
 
 use super::{call_of, replace};
 use crate::device::Device;
@@ -117,7 +122,7 @@ fn is_to_change(
     trials.rehearse(&trial).is_some()
 }
 
-/// Changes the buffer of a tensor that fills it, if all its users can go along.
+/// Lays out the tensor's buffer again with `axis` innermost, if the tensor fills it and all its users can follow.
 fn make_fastest(
     tensor: &Operand,
     axis: usize,
@@ -141,7 +146,7 @@ fn make_fastest(
             (view.form.plain_dtype() == tensor.form.plain_dtype()).then_some(())?;
             view.form.layout = transposed(&view.form.layout, length, stride)?;
         }
-        // A mask follows its layout, and one that is drawn again must be the same.
+        // A dropout mask depends on the layout, and a checkpoint must draw the same mask again.
         let is_bound = call.draws() && !program.rng_restores.is_empty();
         (changes[user] || (!is_bound && lower::has_loops(&call, program, target))).then_some(())?;
         calls.push(call);
@@ -152,8 +157,8 @@ fn make_fastest(
     Some(())
 }
 
-/// The same elements, in a buffer that is a run of matrices each of which has been transposed. There is no
-/// such view if one of its axes runs from a row into the next, or from a matrix into the next.
+/// The view of the same elements after each `rows` × `columns` matrix in its buffer has been transposed. `None` if an
+/// axis of the view runs from a row into the next, or from a matrix into the next.
 fn transposed(view: &Layout, rows: usize, columns: usize) -> Option<Layout> {
     let (row, column) = (|at: usize| at / columns % rows, |at: usize| at % columns);
     let reach = |part: &dyn Fn(usize) -> usize| {

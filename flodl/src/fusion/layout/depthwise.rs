@@ -1,4 +1,9 @@
-//! Takes the gradient of a depthwise convolution's input as a forward convolution, with the weight turned around.
+//! Computes the gradient of a depthwise convolution's input as a forward convolution with a flipped weight.
+//!
+//! ```text
+//! before:  dx = convolution_backward(dy, w, padding)
+//! after:   dx = convolution(dy, flip(w), dilation · (size - 1) - padding)
+//! ```
 //!
 //! cuDNN's kernel for that gradient takes up to twice as long as its forward kernel does for the same work.
 

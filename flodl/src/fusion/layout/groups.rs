@@ -1,5 +1,10 @@
 //! Makes a grouped convolution a dense one, whose weight has the groups on its diagonal and zeros elsewhere.
 //!
+//! ```text
+//! before:  y = conv(x, w, groups = g)
+//! after:   y = conv(x, block_diagonal(w), groups = 1)
+//! ```
+//!
 //! cuDNN has grouped kernels only for widths that are powers of two. With any other, such as RegNet's 24, it copies
 //! each group's channels out and back, which takes longer than multiplying all those zeros.
 

@@ -27,7 +27,7 @@ fn call_of(node: &Node) -> &Call {
     node.as_call().expect("there are no loops yet")
 }
 
-/// Replaces each node for which `others` has some.
+/// Replaces each node with the nodes that `others` returns for it. `None` keeps the node.
 fn replace(
     program: &mut Program,
     mut others: impl FnMut(usize, &Node, &mut Program) -> Option<Vec<Node>>,
@@ -39,7 +39,7 @@ fn replace(
 }
 
 impl Node {
-    /// A call that serves this node by making `to` of `from`. Reports show it as `purpose`.
+    /// A new node that computes `to = op(from, settings)` for this one. Reports show it as `purpose`.
     fn helper(
         &self,
         purpose: &'static str,

@@ -1,5 +1,10 @@
 //! Pads the matrices of a large product in 16 bits with zeros, until their rows are multiples of 16 bytes.
 //! With any other length, such as that of GPT-2's vocabulary, cuBLAS takes five times as long.
+//!
+//! ```text
+//! before:  y = mm(x, w)                       w is [768, 50257]
+//! after:   y = mm(x, pad(w))[:, ..50257]      pad(w) is [768, 50264]
+//! ```
 
 use super::{call_of, replace};
 use crate::dtype::DType;
@@ -9,7 +14,7 @@ use crate::fusion::program::{Arg, Buffer, Kind, Node, Operand, Product, Program,
 const PURPOSE: &str = "padding";
 /// The slow kernels lose about as much time on this many multiplications as copying one byte takes.
 const PRODUCTS_PER_BYTE: usize = 64;
-/// What the copies cost even if they are tiny.
+/// The fixed cost of the copies, in kernel launches.
 const LAUNCHES: usize = 8;
 
 pub(super) fn align_products(program: &mut Program, target: &Target) {

@@ -16,9 +16,9 @@ use crate::fusion::{Target, lower};
 use crate::raw::{Use, find_op};
 
 const PURPOSE: &str = "siblings";
-/// What a product costs even if it is tiny.
+/// The fixed cost of a product, in kernel launches.
 const LAUNCHES: usize = 4;
-/// As many as a concatenation's loops take.
+/// The most pieces for which a concatenation is lowered to loops.
 const MOST_MEMBERS: usize = 64;
 /// Joining products that are more nodes apart would reorder too much.
 const LONGEST_GAP: usize = 64;
@@ -79,7 +79,7 @@ fn candidate(node: &Node) -> Option<(Product<'_>, &Operand)> {
     (is_plain && !node.operators.contains(&PURPOSE)).then_some((product, result))
 }
 
-/// The last of the casts and additions through which this product, and nothing else of it, goes into a sum.
+/// Follows the product's result through casts and additions, while nothing else uses it. Returns the last addition.
 fn end_of_sum(mut at: usize, program: &Program, users: &[Vec<usize>]) -> Option<usize> {
     let mut end = None;
     loop {
@@ -121,7 +121,7 @@ impl Join {
         })
     }
 
-    /// Some that are worth joining, in order. Each ends before the next begins.
+    /// Groups of products that are worth joining, in program order. Each group ends before the next begins.
     fn groups(self, program: &mut Program, target: &Target) -> Vec<Group> {
         let (users, mut families) = (program.users(), HashMap::<_, Vec<usize>>::new());
         for (at, node) in program.nodes.iter().enumerate() {
@@ -156,7 +156,7 @@ impl Join {
         groups
     }
 
-    /// Both sides are counted in bytes moved.
+    /// Whether joining `members` saves more than its copies cost, both counted in bytes moved.
     fn pays(
         self,
         members: &[usize],
@@ -244,7 +244,7 @@ impl Join {
     }
 }
 
-/// The first of these nodes and those of the rest that can run with it.
+/// `nodes[0]`, and those of the later `nodes` that depend on no earlier member of the group.
 fn independent(nodes: &[usize], before: &[Vec<usize>]) -> Group {
     let (mut members, mut followers) = (vec![nodes[0]], BTreeSet::new());
     for (at, before) in before.iter().enumerate().skip(nodes[0] + 1) {
@@ -260,7 +260,8 @@ fn independent(nodes: &[usize], before: &[Vec<usize>]) -> Group {
     Group { members, followers }
 }
 
-/// Along an axis, or a new first one. The copies transpose nothing if all are laid out as the first is.
+/// Concatenates `pieces` along `axis`, or stacks them on a new first axis. The result is row- or column-major as the
+/// first piece is, so that pieces of that layout are not transposed.
 fn concatenated(
     pieces: &[&Operand],
     axis: usize,

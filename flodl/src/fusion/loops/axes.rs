@@ -11,8 +11,7 @@ const MOST_AXES: usize = 32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Axis {
     pub size: usize,
-    /// The present axis that it moves along, and how far at each step. With none, nothing changes
-    /// along it.
+    /// The loop's current axis that this one moves along, and the step. `None` for a broadcast axis.
     pub source: Option<(usize, usize)>,
 }
 
@@ -62,8 +61,8 @@ impl Loop {
         sizes.map(|(axis, &size)| Axis { size, source: Some((axis, 1)) }).collect()
     }
 
-    /// Whether the access reaches each of its elements from one index only, broadcasting aside. It may
-    /// miss such a case.
+    /// Whether the access reaches each of its elements from one index only, broadcasting aside. The test is
+    /// conservative: it may return false for an access that does.
     pub fn is_one_to_one(&self, access: &Access) -> bool {
         let mut axes: Vec<_> = axes_of(access.at.axes()).collect();
         axes.sort_by_key(|&axis| access.at.strides[axis]);
@@ -76,7 +75,7 @@ impl Loop {
     }
 }
 
-/// Axes for two loops, on which an access of the second meets the same element as one of the first.
+/// Common axes for two loops, such that an access of each loop reaches the same element at every point.
 #[derive(Debug, Default, PartialEq)]
 pub struct Alignment {
     pub first: Vec<Axis>,
@@ -133,8 +132,8 @@ impl Alignment {
 
     /// Like [`locate`](Self::locate), but the axes also reach every point of the first loop, once.
     ///
-    /// Axes along which neither access moves are paired off. If only one loop has any, the other
-    /// repeats itself along them.
+    /// The two accesses' broadcast axes are paired with each other. If only one loop has any, the other loop is
+    /// repeated along them.
     pub fn join((first, a): (&Loop, &Access), (second, b): (&Loop, &Access)) -> Option<Self> {
         let located = Self::locate((first, a), (second, b))?;
         if !axes_of(a.at.axes()).all(|axis| spans(&located.first, axis, first.sizes[axis])) {

@@ -37,7 +37,7 @@ impl Builder {
         Val { builder: self, id: self.values.borrow_mut().add(expr, dtype) }
     }
 
-    /// The operand, with its axes on these of the loop. One of length 1 is broadcast.
+    /// An access to the operand, whose axes map to these `axes` of the loop. An axis of length 1 is broadcast.
     pub fn access(
         &self,
         operand: &Operand,
@@ -74,13 +74,13 @@ impl Builder {
         Some(self.read(self.broadcast(operand)?))
     }
 
-    /// The access has a lookup, and `index` must be within that.
+    /// An indexed load. `access` must have a lookup, and `index` must be below the lookup's count.
     pub fn gather(&self, access: Access, index: Val<'_>) -> Val<'_> {
         let dtype = held_as(access.dtype);
         self.add(Expr::Gather(access, index.id), dtype)
     }
 
-    /// Likewise.
+    /// An indexed store, with the same requirements as `gather`.
     pub fn scatter(&self, access: Access, index: Val<'_>, value: Val<'_>, adds: bool) {
         let (value, scatter) = (value.to(access.dtype).id, Some(Scatter { index: index.id, adds }));
         self.stores.borrow_mut().push(Store { scatter, ..Store::new(access, value) });
@@ -123,7 +123,7 @@ impl Builder {
     }
 }
 
-/// A second argument, which a plain number can be.
+/// The second argument of a binary operation: a value or a plain number.
 pub(in crate::fusion) trait Other<'a> {
     fn beside(self, first: Val<'a>) -> Val<'a>;
 }

@@ -50,10 +50,10 @@ functions! {
     Cos = "cos$f($0)", 30;
     Tanh = "tanh$f($0)", 20;
     Erf = "erf$f($0)", 20;
-    /// This and the next are good to about 1e-6, which is plenty for a result of 16 bits.
+    /// `QuickExp` and `QuickReciprocal` are good to about 1e-6, which is plenty for a result of 16 bits.
     QuickExp = "quick_exp($0)", 2;
     QuickReciprocal = "quick_reciprocal($0)", 1;
-    /// The number in [0, 1) that a seed has for a place.
+    /// The random number in `[0, 1)` for the seed `$0` and the element index `$1`.
     Uniform = "uniform($0, Index($1))", 20;
     Less = "$0 < $1", 1;
     LessOrEqual = "$0 <= $1", 1;
@@ -62,18 +62,18 @@ functions! {
     And = "$0 & $1", 1;
     Or = "$0 | $1", 1;
     Xor = "$0 ^ $1", 1;
-    /// The first if the third is true, or else the second.
+    /// `$0` if `$2` is true, or else `$1`.
     Choose = "$2 ? $0 : $1", 1;
-    /// The first, and a device fault unless the second is true.
+    /// `$0`, with a device fault unless `$1` is true.
     Checked = "checked($0, $1)", 1;
-    /// The first. The second is an index, which keeps pieces of its axis from being joined in another order.
+    /// `$0`, unchanged. `$1` is an index along a scan's axis, which keeps the pieces of that axis from being reordered.
     InOrder = "$0", 0;
-    /// This and the next two are the parts of a total of [`Fold::Moments`].
+    /// `Count`, `Mean` and `Squares` extract the parts of a total of [`Fold::Moments`].
     Count = "spread_of($0).count", 1;
     Mean = "spread_of($0).mean", 1;
     /// The sum of the squared distances from the mean.
     Squares = "spread_of($0).squares", 1;
-    /// The total that has those three parts.
+    /// Builds a total of moments from its count, mean and squares.
     Spread = "{$0, $1, $2}", 1;
 }
 

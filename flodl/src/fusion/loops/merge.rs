@@ -4,9 +4,9 @@ use super::axes::{Alignment, Axis};
 use super::{Access, Expr, Loop, Mask, Store, Values, mask_of};
 
 impl Loop {
-    /// One loop that does this and then `next`, lined up by an access of each to the same elements.
+    /// One loop that does `self` and then `next`, lined up so that `ours` and `theirs` reach the same elements.
     ///
-    /// There is none if `next` needs an element that this stores at another point.
+    /// `None` if `next` needs an element that `self` stores at another point.
     pub fn merged(&self, ours: &Access, next: &Self, theirs: &Access) -> Option<Self> {
         let Alignment { first, second, .. } = Alignment::join((self, ours), (next, theirs))?;
         let can_take = |body: &Self, axes: &[Axis]| {
@@ -54,8 +54,8 @@ impl Loop {
         (is_whole && load.at.axes() == self.all_axes()).then(|| part.tidied())
     }
 
-    /// This loop with the elements of a product in place of its load of them, and its axes that count through
-    /// a row. The product has these `sizes`, would be `stored` so, and still is if it `is_kept`.
+    /// This loop as a matrix product's epilogue, with its load of the product replaced by `Expr::Product`, and the mask
+    /// of its column axes. The product has `sizes` and the access `stored`, and is still stored if `is_kept`.
     pub fn as_epilogue(
         &self,
         sizes: &[usize],
@@ -80,8 +80,8 @@ impl Loop {
         Some((body, columns))
     }
 
-    /// This loop, computing for itself what it loads with `load`. `source` has one store, which put
-    /// those elements there, and no reduction.
+    /// This loop with `load` replaced by the arithmetic of `source`. `source` must have no reduction and one store,
+    /// which wrote the loaded elements.
     pub fn recomputing(&self, load: &Access, source: &Self) -> Option<Self> {
         let [store] = &source.stores[..] else { return None };
         let Alignment { first, second, start } =

@@ -38,7 +38,7 @@ pub(crate) struct Loop {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Value {
     pub expr: Expr,
-    /// One that [`held_as`] gives. A total of [`Fold::Moments`] has that of its parts.
+    /// A dtype that [`held_as`] returns. A total of [`Fold::Moments`] has the dtype of its three parts.
     pub dtype: DType,
 }
 
@@ -52,7 +52,7 @@ pub(crate) enum Expr {
     Index(Affine),
     /// In an epilogue, the element at this place of the product, which has this dtype.
     Product(DType, Affine),
-    /// What would come back from a tensor of this dtype.
+    /// The value rounded as if it were stored in a tensor of this dtype and loaded again.
     Convert(DType, ValueId),
     Apply(Function, Vec<ValueId>),
     Reduce(Reduction, ValueId),
@@ -194,7 +194,7 @@ impl Expr {
         }
     }
 
-    /// The same, of the values that `ids` gives in place of its own.
+    /// This expression with each input `i` replaced by `ids[i]`.
     pub fn renumbered(&self, ids: &[ValueId]) -> Self {
         match self {
             Self::Convert(dtype, input) => Self::Convert(*dtype, ids[*input]),
@@ -232,7 +232,7 @@ impl Loop {
         })
     }
 
-    /// Enough for the total of any one of its reductions.
+    /// The bytes of the largest accumulator among the loop's reductions.
     pub fn total_bytes(&self) -> usize {
         let totals = self.values.iter().filter(|value| matches!(value.expr, Expr::Reduce(..)));
         totals
@@ -262,7 +262,7 @@ impl Loop {
         if access.lookup.is_some() { self.all_axes() } else { access.at.axes() }
     }
 
-    /// An element that is looked up again is taken to come from the cache.
+    /// The memory traffic of an access. An element that is looked up again is assumed to come from the cache.
     pub fn bytes(&self, access: &Access) -> usize {
         let reachable = self.extent(access.at.axes()) * access.lookup.map_or(1, |own| own.count);
         reachable.min(self.extent(self.all_axes())) * access.dtype.size()
@@ -324,7 +324,7 @@ impl Loop {
         all
     }
 
-    /// Which values `roots` need, themselves included. It does not look behind one that `is_known`.
+    /// Which values `roots` need, themselves included. The inputs of a value that `is_known` are not followed.
     pub fn needed(
         &self,
         roots: impl IntoIterator<Item = ValueId>,

@@ -48,8 +48,7 @@ impl Values {
         }
     }
 
-    /// Adds all of a loop's values, but for those that `replace` gives others for, and returns what
-    /// has become of each.
+    /// Adds all of a loop's values, except those for which `replace` returns a substitute. Returns each value's new id.
     pub fn import(
         &mut self,
         body: &Loop,
@@ -90,8 +89,8 @@ impl Loop {
         Self { sizes: self.sizes.clone(), values: values.list, stores, parts: self.parts }
     }
 
-    /// In the order in memory of the largest access, with neighbours joined where nothing tells them
-    /// apart.
+    /// The loop's axes in the memory order of its largest access. Two axes are merged if every access and index is
+    /// contiguous across them and every reduction treats them alike.
     fn fewest_axes(&self) -> Vec<Axis> {
         let indices = self.values.iter().filter_map(|value| match &value.expr {
             Expr::Index(index) | Expr::Product(_, index) => Some(index),

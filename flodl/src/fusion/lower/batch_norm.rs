@@ -112,7 +112,7 @@ fn evaluating(call: &Signature<'_>, eps: f64) -> Option<Vec<Loop>> {
     let (on, mean, mut loops) =
         (Channels::new(call.tensor("input")?)?, call.tensor("running_mean")?, Vec::new());
     let scale = || Some((on.load(call.tensor("running_var")?)? + eps).apply(Function::Rsqrt));
-    // On a GPU, libtorch returns these two as it does in training.
+    // On a GPU, libtorch returns the mean and the inverse deviation in evaluation too.
     if call.result(1)?.numel() > 0 {
         on.store(call.result(1)?, on.load(mean)?)?;
         on.store(call.result(2)?, scale()?)?;

@@ -1,4 +1,9 @@
 //! Takes the bias out of a convolution or a matrix product, so that it can join other loops.
+//!
+//! ```text
+//! before:  y = addmm(b, x, w)
+//! after:   t = mm(x, w);  y[i][j] = t[i][j] + b[j]
+//! ```
 
 use super::{Pieces, Signature};
 use crate::error::Site;

@@ -71,7 +71,7 @@ fn softmax_backward(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> 
     Some(vec![builder.finish()])
 }
 
-/// Whether this point of a loop over `[samples, classes]` is that of the label, where that `counts`.
+/// Whether this point of a loop over `[samples, classes]` is the sample's label. False where `counts` is false.
 fn is_at<'a>(
     label: Val<'a>,
     counts: Val<'a>,

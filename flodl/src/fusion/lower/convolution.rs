@@ -1,4 +1,9 @@
 //! Takes a convolution's backward pass apart, so that the gradient of the weights can run beside the rest.
+//!
+//! ```text
+//! before:  dx, dw, db = convolution_backward(dy, x, w)
+//! after:   dx = convolution_backward(dy, x, w);  dw = convolution_backward(dy, x, w);  db = sum(dy)
+//! ```
 
 use super::{Pieces, Signature};
 use crate::fusion::program::{Arg, Call};

@@ -1,5 +1,10 @@
 //! Dropout, as a seed that libtorch draws and a loop that makes the mask from it. So the mask follows
 //! the generator as any other draw does, but is not the one that libtorch's own kernel would give.
+//!
+//! ```text
+//! before:  y, mask = native_dropout(x, p)
+//! after:   seed = randint();  mask[i] = uniform(seed, i) < 1 - p;  y[i] = x[i] * mask[i] / (1 - p)
+//! ```
 
 use super::{Rule, Signature, has_loops};
 use crate::dtype::DType;

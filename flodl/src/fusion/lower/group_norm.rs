@@ -1,5 +1,5 @@
-//! Group norm: totals over each channel of each sample, a small loop that makes factors of a group's, and
-//! one that applies those. The two large loops know nothing of groups, and suit any layout.
+//! Group norm as three loops: a large one for the statistics of each channel of each sample, a small one that combines
+//! them by group, and a large one that normalises. The large loops ignore groups, and suit any layout.
 
 use super::reduce::way;
 use super::{Rule, Signature};
@@ -7,7 +7,7 @@ use crate::dtype::DType;
 use crate::fusion::loops::{Builder, Fold, Function, Loop, Mask, Val, Way, held_as, mask_of};
 use crate::fusion::program::{Operand, Program};
 
-/// Of the small loops' axes, which are sample, group and channel within that.
+/// Masks for the small loops' axes, which are `[sample, group, channel within the group]`.
 const SAMPLES: Mask = 0b001;
 const MEMBERS: Mask = 0b100;
 
@@ -47,12 +47,12 @@ impl<'a> Groups<'a> {
         })
     }
 
-    /// Each has a number for every channel of every sample.
+    /// `N` temporary tensors of shape `[samples, channels]`.
     fn tables<const N: usize>(&self, program: &mut Program) -> [Operand; N] {
         std::array::from_fn(|_| program.scratch(self.dtype, &self.input.sizes()[..2]))
     }
 
-    /// `means` has its group's for each channel.
+    /// The input minus `means`, which holds for each channel the mean of that channel's group.
     fn centred(&self, means: &Operand) -> Option<Val<'_>> {
         Some(self.large.load(self.input)? - self.of_channel(means)?)
     }
@@ -136,8 +136,8 @@ fn forward(call: &Signature<'_>, program: &mut Program) -> Option<Vec<Loop>> {
 fn backward(call: &Signature<'_>, program: &mut Program) -> Option<Vec<Loop>> {
     let on = Groups::new(call)?;
     let [centre, totals, moments, gain, slope, level] = on.tables(program);
-    // The maximum of equal numbers changes nothing. As a reduction, it keeps this loop from joining the
-    // large ones, whose runs of channels would be cut at each group. It can join the forward pass's.
+    // A maximum over equal numbers changes no value. Being a reduction, it keeps this loop from joining the large
+    // loops, whose runs of channels would be cut at each group. It can still join the forward pass's small loop.
     let mean = on.of_group(call.tensor("mean")?)?;
     on.store(&centre, mean.reduce(Fold::Max, MEMBERS, Way::Across))?;
     let grad = || Some(on.large.load(call.tensor("grad_out")?)?.to(on.dtype));

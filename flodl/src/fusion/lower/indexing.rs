@@ -39,9 +39,9 @@ struct Indexing<'a> {
 }
 
 enum Along<'a> {
-    /// It moves with this axis of the loop, which may be shorter.
+    /// The table's axis follows this axis of the loop, which may be shorter.
     Loop(usize),
-    /// It is given by this tensor, whose axes lie on the loop's from this one on.
+    /// The table's axis is indexed by this tensor, whose axes map to the loop's, starting at the given one.
     Tensor(&'a Operand, usize),
 }
 
@@ -101,7 +101,7 @@ impl<'a> Indexing<'a> {
         Some(Self { sizes, axes: (0..table.len()).map(along).collect(), wraps: true })
     }
 
-    /// The access to the table, and its index. That is a device fault if one of its parts is out of range.
+    /// The access to the table, and the index for its lookup. An index out of range on any axis is a device fault.
     fn locate<'b>(&self, table: &Operand, builder: &'b Builder) -> Option<(Access, Val<'b>)> {
         let (mut rest, mut loop_axes, mut parts) = (table.clone(), Vec::new(), Vec::new());
         for (axis, along) in self.axes.iter().enumerate() {

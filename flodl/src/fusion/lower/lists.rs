@@ -6,7 +6,7 @@ use crate::fusion::program::Arg;
 /// The plain calls that a `_foreach_` one stands for.
 pub(super) fn each_item<'a>(call: &Signature<'a>) -> Option<Vec<Signature<'a>>> {
     let (plain, first) = (plain_operator(call)?, call.list("self")?);
-    // Counters have nothing to join, and libtorch steps them all in one kernel.
+    // One-element tensors, such as step counters, have no loop to join, and libtorch updates them all in one kernel.
     let are_counters =
         first.iter().all(|item| item.as_tensor().is_some_and(|item| item.numel() == 1));
     if are_counters {

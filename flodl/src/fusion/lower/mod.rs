@@ -1,4 +1,9 @@
-//! Turns the operators that it has a rule for into loops.
+//! Lowers to loops each operator that has a rule.
+//!
+//! ```text
+//! before:  y = aten::add(x, b)
+//! after:   y[i][j] = x[i][j] + b[j]
+//! ```
 
 mod batch_norm;
 mod bias;
@@ -49,10 +54,10 @@ type Rule = fn(&Signature<'_>, &mut Program) -> Option<Vec<Loop>>;
 /// Calls for libtorch, and after them one that is to become loops.
 type Pieces = (Vec<Call>, Option<Signature<'static>>);
 
-/// Returns why it left the others, by their positions.
+/// Returns why each remaining libtorch call was not lowered, by its position in the recording.
 pub(super) fn lower(program: &mut Program, target: &Target) -> HashMap<usize, Refusal> {
     let (mut refusals, mut lowered) = (HashMap::new(), Vec::new());
-    // Going backwards, it knows whether a loop is the next to touch each buffer.
+    // For each buffer, whether the next node to touch it is a loop. Nodes are visited last first to know that.
     let mut meets_loop = HashMap::new();
     for node in std::mem::take(&mut program.nodes).into_iter().rev() {
         let call = node.as_call().expect("there are no loops yet");
@@ -165,8 +170,7 @@ fn rule(name: &str) -> Option<Rule> {
     families.iter().find_map(|family| family(name))
 }
 
-/// Whether a kernel could reach all its tensors, and it is not the form of an operator that is given
-/// one to put its result in.
+/// Whether a generated kernel could access all the call's tensors, and the call is not an `out=` overload.
 fn is_within_reach(call: &Call, program: &Program) -> bool {
     const MOST_AXES: usize = 16;
     let used = call.operands().filter(|(_, usage)| *usage != Use::Shape).map(|(tensor, _)| tensor);
@@ -185,7 +189,7 @@ fn may_be_empty(stem: &str) -> bool {
     stem == "cat" || stem.contains("batch_norm")
 }
 
-/// Whether IEEE 754 leaves its result no freedom.
+/// Whether IEEE 754 fixes the operator's result, so that a loop gives the same bits as libtorch.
 fn is_exact(signature: &Signature<'_>) -> bool {
     // A number, or a tensor with no axes and another dtype, may or may not be rounded first.
     let dtype = signature.result(0).and_then(Operand::dtype);

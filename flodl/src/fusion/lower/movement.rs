@@ -50,7 +50,7 @@ fn filled(call: &Signature<'_>, number: Scalar) -> Option<Vec<Loop>> {
     Some(vec![fill(call.result(0)?, number)?])
 }
 
-/// In whole steps from a whole number.
+/// `arange`, if its start and step are integers.
 fn counted(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
     let start = if call.has("start") { call.integer("start")? } else { 0 };
     let step = if call.has("step") { call.integer("step")? } else { 1 };
@@ -135,7 +135,7 @@ fn padded(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
     [copy(&to, &from)].into_iter().chain(borders).collect()
 }
 
-/// Each axis of the result is taken as two: which copy, and where in that.
+/// `repeat`. Each axis of the result is split in two: the number of the copy, and the index within the copy.
 fn repeated(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
     let (input, mut copies) = (call.tensor("self")?, call.result(0)?.clone());
     let layout = &mut copies.form.layout;
@@ -187,7 +187,7 @@ fn triangle(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
     Some(vec![builder.finish()])
 }
 
-/// Zeros, but for the gradient in a part of the result.
+/// The backward pass of `select` or `slice`: zeros, with the gradient copied into the selected part.
 fn spread(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
     let whole = call.result(0)?;
     let (axis, start, length, step) = spread_range(call, whole)?;
@@ -223,7 +223,7 @@ fn part_of(call: &Signature<'_>, whole: &Operand) -> Option<Operand> {
     })
 }
 
-/// If the call is the backward pass of a slice, that slice of another tensor of its result's shape.
+/// If the call is the backward pass of `select` or `slice`, the same part of `whole`, which has its result's shape.
 pub(in crate::fusion) fn spread_part(call: &Call, whole: &Operand) -> Option<Operand> {
     matches!(call.stem(), "select_backward" | "slice_backward").then_some(())?;
     part_of(&Signature::new(call.op, call.args.clone(), call.results.clone()), whole)

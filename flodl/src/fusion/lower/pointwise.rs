@@ -191,7 +191,7 @@ fn formula(name: &str) -> Option<(Domain, Formula)> {
 
 fn quotient<'a>(p: &Point<'a>) -> Option<Val<'a>> {
     (!p.call.has("rounding_mode") || p.call.is_unset("rounding_mode")).then_some(())?;
-    // libtorch does the same on a GPU.
+    // Dividing by a number multiplies by its reciprocal, as libtorch does on a GPU.
     Some(match p.call.real("other") {
         Some(divisor) => p.x("self")? * (1.0 / divisor),
         None => p.x("self")? / p.x("other")?,
@@ -202,7 +202,7 @@ fn leaky<'a>(x: Val<'a>, slope: Val<'a>) -> Val<'a> {
     x.if_else(x.gt(0.0), x * slope)
 }
 
-/// libtorch's kernels multiply even an `f64` by this one. Only a CPU's forward passes divide by 6.
+/// libtorch's kernels multiply even an `f64` by this `f32` sixth. Only a CPU's forward passes divide by 6.
 pub(super) const SIXTH: f64 = (1.0_f32 / 6.0) as f64;
 
 /// From 0 at -3 to 1 at 3.

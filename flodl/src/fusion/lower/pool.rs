@@ -22,12 +22,12 @@ struct Windows {
     length: usize,
     stride: usize,
     padding: usize,
-    /// That of the images.
+    /// The images' length along this axis.
     size: usize,
 }
 
 impl Windows {
-    /// Down and across.
+    /// The windows along the height, and along the width.
     fn of(call: &Signature<'_>, pooled: &Operand) -> Option<[Self; 2]> {
         let (sizes, lengths) = (call.tensor("self")?.sizes(), call.pair("kernel_size")?);
         let (strides, paddings) = (call.pair("stride").unwrap_or(lengths), call.pair("padding")?);

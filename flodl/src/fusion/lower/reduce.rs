@@ -56,7 +56,8 @@ impl<'a> Reducing<'a> {
         Some(self.real()?.reduce(fold, self.axes, self.way))
     }
 
-    /// The elements, for a reduction that needs another's result and so cannot be done in stages.
+    /// The elements, for a reduction that needs another reduction's result and so cannot be split into stages. `None`
+    /// if there are only a few long rows, which would leave the GPU idle.
     fn twice(&self) -> Option<Val<'a>> {
         self.real().filter(|_| self.length <= 2 * LONG_ROW || self.results >= 256)
     }

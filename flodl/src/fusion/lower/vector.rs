@@ -1,7 +1,7 @@
 //! The product of one row with a matrix, as each layer has when a model decodes one token.
 //!
-//! It only waits for the matrix, which a loop reads as fast as cuBLAS does. And loops join: a gate's two
-//! products and its activation become one kernel.
+//! Such a product is limited by reading the matrix, which a loop does as fast as cuBLAS. And loops can be fused: a
+//! gate's two products and its activation become one kernel.
 
 use super::Signature;
 use super::reduce::way;

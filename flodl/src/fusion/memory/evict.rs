@@ -14,13 +14,14 @@ use super::{lifetime, workspace};
 use crate::fusion::Target;
 use crate::fusion::program::{BufferId, Node, Program};
 
-/// Without need, it adds at most this share to the step's estimated time, and only in loops.
+/// Once the peak is within the limit, recomputing may add one part in this many to the step's estimated time, and may
+/// repeat only loops.
 const ALLOWANCE_SHARE: usize = 200;
-/// Nor does it bother with a peak that takes less time to move than this many launches.
+/// A peak within the limit is left alone if moving that many bytes takes less time than this many launches.
 const LEAST_PEAK_IN_LAUNCHES: usize = 64;
 /// A buffer below this share of the peak is left alone.
 const LEAST_SHARE: usize = 2048;
-/// Several peaks may have to fall before the highest does. After this many evictions in vain, it stops.
+/// Several peaks may have to fall before the highest does. The search stops after this many evictions with no gain.
 const PATIENCE: usize = 64;
 
 /// What recomputing has done for a program.
@@ -34,8 +35,8 @@ pub(in crate::fusion) struct Recomputed {
     pub extra_work: f64,
 }
 
-/// Brings the peak down to `wanted`, or as far as it can. If `takes_bargains`, it then goes on while that
-/// is cheap.
+/// Brings the peak down to `wanted`, or as far as possible. If `takes_bargains`, it lowers the peak further while the
+/// extra work stays within `ALLOWANCE_SHARE`.
 pub(super) fn lower_peak(
     program: &mut Program,
     target: &Target,
@@ -76,7 +77,7 @@ pub(super) fn lower_peak(
     best
 }
 
-/// What the arena holds.
+/// The bytes that are live in the arena over the course of the program.
 struct Load {
     /// Just before each node.
     before: Vec<usize>,
@@ -109,18 +110,19 @@ impl Load {
 
     /// A replica's cost for each byte that it saves.
     fn price(&self, replica: &Replica, scope: &Scope<'_>) -> f64 {
-        // Replicas that feed replicas all come to life together. So a chain loses every other link first.
+        // A replica that feeds other replicas runs together with them. Charging it for their time makes a chain of
+        // buffers evict every other buffer first.
         let fed = scope.program.nodes[replica.at..].iter().take_while(|node| node.is_replica);
         let cost = replica.cost + fed.map(|node| node.estimated_time(scope.target)).sum::<usize>();
-        // One that makes a peak as high as this is the last resort.
+        // A replica that would itself reach the current peak is the last resort.
         let own_peak = self.before[replica.at] - replica.saving + replica.own_bytes;
         let saving = if own_peak < self.peak { replica.saving } else { 1 };
         cost as f64 / saving as f64
     }
 }
 
-/// `prices` has each buffer's cost for a byte saved, or less. Evictions seldom make another cheaper, so most
-/// need not be worked out again.
+/// The replica with the least cost per byte saved. `prices` caches that ratio for each buffer and is used as a lower
+/// bound: an eviction seldom makes another cheaper, so most need not be worked out again.
 fn cheapest(
     scope: &Scope<'_>,
     load: &Load,

@@ -34,7 +34,7 @@ pub(crate) struct MemoryPlan {
 }
 
 impl MemoryPlan {
-    /// Those that have work, in order.
+    /// The streams that have work, in ascending order.
     pub fn streams(&self) -> Vec<usize> {
         let mut streams: Vec<_> = self.steps.iter().map(|step| step.stream).collect();
         streams.sort_unstable();
@@ -58,8 +58,7 @@ pub(crate) fn blocks(program: &Program) -> Vec<Block> {
     buffers.chain(workspaces).collect()
 }
 
-/// If the plan is larger than `limit`, it is the one that a limit of zero gives. So a limit of that size
-/// is always met.
+/// If no attempt fits `limit`, it returns the plan for a limit of zero. So a limit of that plan's size is always met.
 pub(super) fn plan(
     program: &mut Program,
     fusion: Fusion,
@@ -97,7 +96,8 @@ fn plan_for(
     let is_fused = fusion == Fusion::On;
     let recomputed = evict::lower_peak(program, target, peak, is_fused);
     if is_fused {
-        // Only libtorch can repeat a product, and the two must have the same bits.
+        // A recomputed product is a libtorch call and must match the original's bits, so the original must stay one
+        // too.
         let repeats_calls =
             program.nodes.iter().any(|node| node.is_replica && node.as_call().is_some());
         if !target.is_exact && !repeats_calls && trials.can_time() {

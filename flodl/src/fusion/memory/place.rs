@@ -17,9 +17,9 @@ const LEAST_SLACK: usize = 64 << 20;
 /// Which waits a block's place is to avoid.
 #[derive(Clone, Copy)]
 struct Care {
-    /// A side stream has time to spare, so only those of the main stream may matter.
+    /// Avoid only waits by the main stream, since side streams have time to spare.
     is_for_main_only: bool,
-    /// Work that is more nodes back than this is likely over.
+    /// Ignore a block whose last use is more than this many nodes back, since that use has likely finished.
     distance: usize,
     /// The most of the slack that this may take, in halves.
     halves: usize,
@@ -106,7 +106,7 @@ impl Care {
     }
 }
 
-/// Whether two blocks, of which the first is dead before the second is born, must lie apart all the same.
+/// Whether two blocks whose lifetimes do not overlap (the earlier is passed first) must still not share memory.
 type Apart<'a> = &'a dyn Fn(&Block, &Block) -> bool;
 
 /// The blocks' offsets, and the end of the highest. `choose` gets each block, and the means to find its

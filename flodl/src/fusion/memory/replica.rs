@@ -67,19 +67,19 @@ pub(super) struct Scope<'a> {
     pub target: &'a Target,
     /// The node at which memory is to be saved.
     pub peak: usize,
-    /// If set, it may cost no more than this, and must have only loops.
+    /// If set, the most estimated time that the replica may take. It must then consist only of loops.
     pub allowance: Option<usize>,
 }
 
 pub(super) struct Replica {
-    /// Its nodes go before this one, from which on `copy` stands for `evicted`.
+    /// The replica's nodes are inserted before this node. From there on, `copy` replaces `evicted`.
     pub at: usize,
     evicted: BufferId,
     copy: BufferId,
     pub nodes: Vec<Node>,
     buffers: Vec<Buffer>,
     pub cost: usize,
-    /// At the peak, net of the inputs that now live on past it.
+    /// The bytes saved at the peak, less those of the inputs that must now live past it.
     pub saving: usize,
     /// The most that its nodes hold at once.
     pub own_bytes: usize,
@@ -112,7 +112,8 @@ impl Replica {
     }
 }
 
-/// `buffers` are numbered from `copy` on, and that one lives to the end.
+/// The peak bytes of a replica's own buffers and workspaces. `buffers` are numbered from `copy`, which lives to the
+/// end.
 fn most_held(nodes: &[Node], buffers: &[Buffer], copy: BufferId) -> usize {
     let used: Vec<_> = nodes.iter().map(Node::buffers).collect();
     let held_at = |at: usize| {
@@ -138,7 +139,7 @@ struct State {
     buffers: Vec<Buffer>,
     /// The buffers that would have been free at the peak, and are now read after it.
     kept: Vec<BufferId>,
-    /// A buffer, how many writes it had had, and the copy of that.
+    /// The buffers rebuilt so far: the original, its number of writes at that point, and the copy.
     copies: Vec<(BufferId, usize, BufferId)>,
 }
 
@@ -224,7 +225,8 @@ impl Draft<'_> {
         Some(copy)
     }
 
-    /// The part of a node's work that goes to `buffer`. It names the other buffers that are not inputs.
+    /// The part of the node `writer`'s work that writes `buffer`. It adds to `names` the other buffers that the work
+    /// uses and that need no rebuilding, such as a call's other results.
     fn work_for(
         &mut self,
         buffer: BufferId,

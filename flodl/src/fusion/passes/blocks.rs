@@ -50,8 +50,8 @@ pub fn take_in_blocks(program: &mut Program, target: &Target) -> bool {
     has_changed
 }
 
-/// The other nodes among the members that must follow one of them. There is no such set if a member must follow
-/// one of those in turn.
+/// The non-members between the first and the last member that depend on a member. `None` if a member depends on one of
+/// them in turn.
 fn followers(members: &BTreeSet<usize>, before: &[Vec<usize>]) -> Option<BTreeSet<usize>> {
     let mut followers = BTreeSet::new();
     for (at, before) in before.iter().enumerate().take(members.last()? + 1).skip(*members.first()?)
@@ -170,7 +170,7 @@ impl Blocks<'_> {
         Some(node)
     }
 
-    /// Along the axis on which it goes through a large buffer most slowly.
+    /// Divides a loop along the axis on which its access to a large buffer has the largest stride.
     fn of_loop(&self, body: &Loop, program: &mut Program) -> Option<Divided> {
         let large = &body.accesses().find(|access| self.buffers.contains(&access.buffer))?.at;
         let axis = axes_of(large.axes()).max_by_key(|&axis| large.strides[axis])?;
@@ -181,7 +181,7 @@ impl Blocks<'_> {
             .then(|| (blocks.into_iter().map(|own| vec![Work::Loops(vec![own])]).collect(), finish))
     }
 
-    /// By the rows of its result, or else by the terms of its sums.
+    /// Divides a product by the rows of its result, or else along its inner dimension.
     fn of_product(&self, call: &Call, program: &mut Program) -> Option<Divided> {
         let Kind::Product(Product { bias, left, right }) = call.kind() else { return None };
         let result =

@@ -39,7 +39,8 @@ pub fn hoist_and_bundle(program: &mut Program, target: &Target) {
     let (is_collective, mut after_collectives) =
         (|at: &usize| program.nodes[*at].is_collective(), (0, 0));
     for (at, before) in before.into_iter().enumerate() {
-        // Any sooner, the wait for a collective would hold up the work that is meant to hide it.
+        // A node that waits for a collective stays after the latest collective so far. Any earlier, its wait would
+        // stall the work that is meant to overlap the communication.
         let least = if before.iter().any(is_collective) { after_collectives } else { (0, 0) };
         let (anchor, depth) = before.iter().map(|&earlier| starts[earlier]).fold(least, Start::max);
         if is_collective(&at) {

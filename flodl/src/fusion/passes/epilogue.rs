@@ -28,7 +28,7 @@ struct Pair {
     epilogues: Vec<Epilogue>,
 }
 
-/// Whose kernel does both.
+/// The kernel that runs both the product and the loop.
 #[derive(Clone, Copy)]
 enum Epilogue {
     CublasLt,
@@ -85,7 +85,8 @@ impl Order {
         Self { moved_to: vec![None; before.len()], before, after }
     }
 
-    /// The place of one of the two to which the other can move, unless either has been joined already.
+    /// Where the fused node can go: at the product if the loop can move up, else at the loop if the product can move
+    /// down. `None` if neither can move, or if either has been fused already.
     fn meeting_place(&self, &Pair { product, reader, .. }: &Pair) -> Option<usize> {
         self.moved_to[product].or(self.moved_to[reader]).is_none().then_some(())?;
         let place = |node: usize| self.moved_to[node].unwrap_or(node);
@@ -97,7 +98,7 @@ impl Order {
 }
 
 impl Pair {
-    /// With the latest of the products that the loop reads.
+    /// Pairs the loop `reader` with the latest suitable product that it reads.
     fn ending_at(
         reader: usize,
         program: &Program,
@@ -106,7 +107,7 @@ impl Pair {
         target: &Target,
     ) -> Option<Self> {
         let (nodes, body) = (&program.nodes, program.nodes[reader].as_loop()?);
-        // A trial has no valid indices.
+        // Tuning runs on random data, which would fail an index check.
         let is_check = |value: &Value| matches!(value.expr, Expr::Apply(Function::Checked, _));
         (!body.values.iter().any(is_check)).then_some(())?;
         let pairs = body.loads().filter_map(|load| {
@@ -136,7 +137,8 @@ impl Pair {
         pairs.filter(|pair| order.meeting_place(pair).is_some()).max_by_key(|pair| pair.product)
     }
 
-    /// The two nodes as they are, and then joined by each epilogue. It drops those that have no kernel.
+    /// The alternatives to time: the two nodes unfused, then fused by each epilogue. Epilogues with no kernel are
+    /// dropped.
     fn contest(&mut self, program: &Program, target: &Target) -> Option<Vec<Program>> {
         let apart = program.excerpt(&[self.product, self.reader]);
         let (own, mut ways) =
@@ -174,8 +176,8 @@ impl Pair {
         Some([node].into_iter().chain(finish.map(|own| reader.with_loop(own))).collect())
     }
 
-    /// libtorch reaches two of cuBLASLt's epilogues, both with a bias and one result. The other is a ReLU, which is
-    /// not promised to keep a NaN.
+    /// The product with cuBLASLt's GELU epilogue, which needs a bias and has one result. libtorch also offers the ReLU
+    /// epilogue, but that is not promised to keep a NaN.
     fn with_gelu(&self, call: &Call, body: &Loop, program: &mut Program) -> Option<Call> {
         let (result, [store]) = (call.results.first()?.as_ref()?, &body.stores[..]) else {
             return None;

@@ -18,8 +18,8 @@ use crate::fusion::program::{Buffer, BufferId, Node, Program};
 /// For each of its buffers, a loop is tried with this many of the next loops that use it.
 const NEIGHBOURS: usize = 6;
 
-/// What to do with loops that change tensors from outside the step, as an optimizer's do. Joining one
-/// to an earlier loop overwrites the old values sooner, so that `recompute` can no longer read them.
+/// Whether to fuse loops that change tensors from outside the step, as an optimizer's do. Fusing such a loop into an
+/// earlier one overwrites the old values sooner, so that `recompute` can no longer read them.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Updates {
     Leave,
@@ -54,7 +54,7 @@ pub fn fuse(program: &mut Program, target: &Target, updates: Updates) {
 struct Pair {
     nodes: [usize; 2],
     buffer: BufferId,
-    /// The first stores what the second uses. Otherwise both only read it.
+    /// The first loop writes `buffer` and the second uses it. If false, the first loop only reads it.
     is_chain: bool,
 }
 
@@ -170,8 +170,8 @@ impl Graph<'_> {
         Some(())
     }
 
-    /// The nodes between the two that the second must follow. There is no such set if one of those must
-    /// follow the first, for then the two cannot run as one.
+    /// The nodes between `first` and `second` that `second` depends on. `None` if any of them depends on `first`, since
+    /// the two loops then cannot be merged.
     fn needed_between(&self, first: usize, second: usize) -> Option<HashSet<usize>> {
         let (mut needed, mut open) = (HashSet::new(), vec![second]);
         while let Some(id) = open.pop() {

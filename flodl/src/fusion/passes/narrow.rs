@@ -1,4 +1,9 @@
 //! Keeps indices that only loops see, such as those of max pooling, in 16 or 32 bits instead of 64.
+//!
+//! ```text
+//! before:  at: i64[n] = argmax of each window;  dx = f(dy, at)     every index is below 32768
+//! after:   at: i16[n] = argmax of each window;  dx = f(dy, at)
+//! ```
 
 use crate::dtype::DType;
 use crate::fusion::loops::{Expr, Function, Loop};

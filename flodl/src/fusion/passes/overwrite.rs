@@ -1,5 +1,10 @@
-//! Has a loop store its result over an input that nothing else reads, as the gradient of a loss can go
-//! over the scores.
+//! Has a loop store its result over an input that nothing else reads, as the gradient of a loss can overwrite the
+//! scores.
+//!
+//! ```text
+//! before:  z = mm(x, w);  g[i] = f(z[i]);  dx = mm(g, wᵀ)
+//! after:   z = mm(x, w);  z[i] = f(z[i]);  dx = mm(z, wᵀ)
+//! ```
 
 use super::LITTLE_MEMORY;
 use crate::fusion::Target;

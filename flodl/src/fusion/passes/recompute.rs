@@ -74,13 +74,13 @@ fn cost(body: &Loop, store: &Store) -> usize {
 struct Change {
     reader: usize,
     body: Loop,
-    /// The bytes of the loads that are gone, and of those that have come.
+    /// `saved` is the bytes of the loads removed, and `spent` the bytes of the loads added.
     saved: usize,
     spent: usize,
 }
 
-/// The changes that reduce traffic. `source` is one store of the node `at`, and `users` are
-/// those of its buffer.
+/// The changes that reduce traffic. `source` is the loop of node `at` cut down to one store, and `users` are the nodes
+/// that use that store's buffer.
 fn changes(
     program: &Program,
     users: &[usize],

@@ -1,4 +1,9 @@
 //! Drops a call that repeats an earlier one, as casting a weight does at each step of a sequence.
+//!
+//! ```text
+//! before:  a = cast(w);  h = mm(x, a);  b = cast(w);  y = mm(h, b)
+//! after:   a = cast(w);  h = mm(x, a);  y = mm(h, a)
+//! ```
 
 use std::collections::HashMap;
 

@@ -35,7 +35,7 @@ pub fn split_readers(program: &mut Program, target: &Target) {
     }
 }
 
-/// One for each store that `load` reads from, if those are large and together give it each element once.
+/// One piece of `body` for each store that `load` reads from, if the stores are large and cover each element once.
 fn pieces<'a>(
     body: &Loop,
     load: &Access,

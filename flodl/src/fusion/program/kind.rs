@@ -40,7 +40,7 @@ pub(crate) struct Convolution<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Attention<'a> {
     pub query: &'a Operand,
-    /// The most that one query sees.
+    /// The most keys that one query attends to.
     pub keys: usize,
     pub has_dropout: bool,
     pub is_backward: bool,
@@ -97,7 +97,7 @@ impl Call {
         })
     }
 
-    /// Whether it moves a generator on.
+    /// Whether the call draws random numbers, and so advances a generator.
     pub fn draws(&self) -> bool {
         self.op.is_random()
             && match self.kind() {
@@ -106,8 +106,8 @@ impl Call {
             }
     }
 
-    /// Whether it must run even if nothing uses its results. One that has nothing to show for itself is
-    /// some kind of check, or an event.
+    /// Whether the call must run even if nothing uses its results. A call with no results and no writes is a check or
+    /// an event.
     pub fn has_effects(&self) -> bool {
         self.draws()
             || matches!(self.kind(), Kind::Collective)

@@ -118,7 +118,7 @@ pub(crate) struct Node {
     pub work: Work,
     /// The recorded operators whose work it does.
     pub operators: Vec<&'static str>,
-    /// The call that ran the first of them, and that one's place in the recording.
+    /// `site` is where the first of `operators` was called, and `origin` is that call's index in the recording.
     pub site: Site,
     pub origin: usize,
     /// The place in the recording at which it counts as running, for the spans.
@@ -134,7 +134,7 @@ pub(crate) enum Work {
     Call(Call),
     /// One generated kernel. If there are several loops, none depends on another.
     Loops(Vec<Loop>),
-    /// One generated kernel too. Only the passes after the choice of what to recompute meet it.
+    /// A generated matrix product with its epilogue. Only passes that run after `evict` see this variant.
     Product(Box<FusedProduct>),
 }
 
@@ -208,7 +208,8 @@ impl Node {
         touches
     }
 
-    /// The buffer of each of its touches, and whether it writes there. It is much quicker to find.
+    /// Each buffer that the node touches, and whether it writes there. Much cheaper than `touches`, which finds
+    /// regions.
     pub fn uses(&self) -> Vec<(BufferId, bool)> {
         match &self.work {
             Work::Call(call) => {
@@ -234,7 +235,7 @@ impl Node {
         }
     }
 
-    /// Those that it touches, each once.
+    /// The buffers that the node touches, each once.
     pub fn buffers(&self) -> Vec<BufferId> {
         let mut buffers: Vec<_> = self.uses().into_iter().map(|(buffer, _)| buffer).collect();
         buffers.sort_unstable();

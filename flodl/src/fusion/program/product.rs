@@ -9,7 +9,7 @@ use crate::raw::Layout;
 pub(crate) struct FusedProduct {
     pub factors: Factors,
     pub(in crate::fusion) tiling: Tiling,
-    /// Its axes count through the product in row-major order, and these of them through a row.
+    /// The loop's axes go through the product in row-major order. `columns` are the axes within one row.
     pub epilogue: Loop,
     pub columns: Mask,
 }
@@ -54,8 +54,8 @@ impl Lines {
 }
 
 impl Factors {
-    /// Those of a product or of a 1 × 1 convolution, and its result as a contiguous matrix. There are none
-    /// unless the tensor cores' copy engine can read them.
+    /// The factors of a product or of a 1 × 1 convolution, and its result as a contiguous matrix. `None` unless the
+    /// tensor memory accelerator (TMA) can read them.
     pub fn of(call: &Call, program: &Program) -> Option<(Self, Operand)> {
         let result = call.results.first()?.as_ref().filter(|own| call.makes == [own.buffer])?;
         let (left, right, bias, result) = match call.kind() {

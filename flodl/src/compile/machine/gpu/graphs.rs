@@ -27,7 +27,7 @@ pub(super) struct CudaGraphs {
 struct Segment {
     first_node: usize,
     marks: Range<usize>,
-    /// A collective has none.
+    /// `None` if the segment is a collective.
     graph: Option<GraphHandle>,
     is_random: bool,
 }
@@ -97,7 +97,7 @@ impl CudaGraphs {
 }
 
 impl Segment {
-    /// Its part of the events for a program's marks, if there are any.
+    /// This segment's slice of the program's timing events. Empty if spans are not being timed.
     fn own<'a>(&self, marks: &'a [&'a EventHandle]) -> &'a [&'a EventHandle] {
         marks.get(self.marks.clone()).unwrap_or_default()
     }

@@ -43,7 +43,8 @@ pub(in crate::compile) struct GpuMachine {
     properties: cuda::DeviceProperties,
     sandbox: &'static Sandbox,
     arena: RefCell<AddressRange>,
-    /// By the plans' numbers. Graphs have the addresses of their cuBLAS workspaces, so nobody else may use them.
+    /// By the memory plan's stream numbers. Graphs hold the addresses of these streams' cuBLAS workspaces, so no other
+    /// code may use the streams.
     streams: RefCell<BTreeMap<usize, CudaStream>>,
     /// Those streams and the user's on which cuBLAS has been set up.
     with_cublas: RefCell<Vec<StreamId>>,
@@ -60,7 +61,8 @@ enum Way<'a> {
 impl GpuMachine {
     pub fn new(device: Device, site: Site) -> Result<Self> {
         let gpu = Gpu::new(device, site)?;
-        // Or cuBLAS's workspaces might each be cut from a large segment, and hold all of it for good.
+        // Otherwise each cuBLAS workspace might be cut from a large cached segment, and keep all of it from being
+        // freed.
         free_cache(gpu, LARGE_CACHE, site)?;
         Ok(Self {
             gpu,
@@ -284,14 +286,15 @@ impl Machine for GpuMachine {
         Some(&self.properties.name)
     }
 
-    /// The least of a few rounds in turn, so that neither other work nor the card's clock favours one.
+    /// Times the graphs in turn for a few rounds and keeps each graph's minimum, so that other work and changes in
+    /// clock speed favour none of them.
     fn time(&self, graphs: &[Box<dyn Graph>], site: Site) -> Result<Vec<f32>> {
         let (stream, mut least) =
             (StreamId::current(self.gpu, site)?, vec![f32::MAX; graphs.len()]);
         let [start, end] = [(); 2].map(|()| EventHandle::new(self.gpu, true, false, site));
         let (start, end) = (start?, end?);
         for at in (0..TIMED_ROUNDS).flat_map(|_| 0..graphs.len()) {
-            // The host gets ahead during this one.
+            // An untimed replay lets the host queue the timed ones ahead of the GPU.
             graphs[at].replay(&[], site)?;
             start.record(stream, site)?;
             (0..TIMED_REPLAYS).try_for_each(|_| graphs[at].replay(&[], site))?;
@@ -304,13 +307,13 @@ impl Machine for GpuMachine {
 }
 
 impl Drop for GpuMachine {
-    /// The arena is unmapped at once, whatever is still queued.
+    /// Waits for the last run, because dropping the arena unmaps it even if kernels are still queued.
     fn drop(&mut self) {
         let _ = observe::unseen(|| self.latest.get().synchronize(Site::here("CompiledStep::drop")));
     }
 }
 
-/// By their nodes.
+/// The loaded kernels, by node index.
 struct Loaded(HashMap<usize, Kernel>);
 
 impl Kernels for Loaded {

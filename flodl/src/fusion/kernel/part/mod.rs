@@ -95,7 +95,7 @@ fn pointers(body: &Loop) -> Vec<Pointer> {
     pointers
 }
 
-/// Those of a product of one row with matrices, if they and their rows are aligned.
+/// The weight matrices of a vector-matrix product, for prefetching. Each must be aligned, and so must its rows.
 fn weights(body: &Loop, plan: &Plan, pointers: &[Pointer], program: &Program) -> Vec<Weight> {
     let (&[_, columns], Some(0b10)) = (&body.sizes[..], body.axes_reduced(Way::Across)) else {
         return Vec::new();
@@ -135,7 +135,7 @@ struct Writer<'a> {
     pointers: &'a [Pointer],
     /// The loads that are in registers for all chunks.
     held: Vec<bool>,
-    /// For each value, those along which it may change.
+    /// For each value, the axes along which it may change.
     axes: Vec<Mask>,
     /// The constants that must stay literal.
     folded: Vec<bool>,

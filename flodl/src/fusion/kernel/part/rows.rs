@@ -10,7 +10,7 @@ use crate::fusion::loops::{Access, Expr, Fold, Store, ValueId, Way};
 
 /// How many of a thread's rows one turn of its loop may take.
 const MOST_UNROLLED: u64 = 4;
-/// What each thread of an epilogue may have on its way from memory.
+/// The bytes of loads that each thread of an epilogue may have in flight.
 const BYTES_AHEAD: usize = 64;
 
 impl Writer<'_> {
@@ -170,7 +170,7 @@ impl Writer<'_> {
         emit!(self, "const Index row = part * {TILE_HEIGHT} + (is_inside ? top + level : 0);");
     }
 
-    /// An epilogue has too few threads to hide the time of its loads, so it starts these some rows early.
+    /// The loads that an epilogue issues some rows early, since it has too few threads to hide their latency.
     fn loaded_ahead(&self) -> Vec<(ValueId, Access)> {
         let values = self.body.values.iter().zip(&self.plan.table.scopes).enumerate();
         let loads = values.filter_map(|(id, (value, scope))| match &value.expr {

@@ -23,7 +23,7 @@ impl Writer<'_> {
         let &Plan { lanes, chunks, width, column_blocks, holds_row, .. } = self.plan;
         let runs = self.plan.runs(self.body);
         let overhangs = runs != column_blocks * chunks * lanes;
-        // It has the same cause as `chunks`, so a kernel with spare chunks always has the check.
+        // This hole depends on `runs`, as `chunks` does, so a kernel with spare chunks always has the bounds check.
         let checks = choice(overhangs, true, runs);
         emit!(self, "#pragma unroll{}", if holds_row { "" } else { " 2" });
         emit!(self, "for (int k = 0; k < {}; ++k) {{", self.chunks());
@@ -35,7 +35,7 @@ impl Writer<'_> {
         self.indices(&format!("run * {width}"), self.plan.table.columns);
     }
 
-    /// Loads, for all chunks, those of the loads by column that are not held yet.
+    /// Loads into registers, for all chunks, each `wanted` value that varies by column and is not held yet.
     pub(super) fn hold(&mut self, wanted: impl Fn(ValueId, Scope) -> bool, skip: Option<&str>) {
         let mut loads = self.values(|expr, scope| matches!(expr, Expr::Load(_)) && scope.by_column);
         loads.retain(|&id| !self.held[id] && wanted(id, self.plan.table.scopes[id]));

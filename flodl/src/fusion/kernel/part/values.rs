@@ -79,7 +79,7 @@ impl Writer<'_> {
         )
     }
 
-    /// That of the element `e` of a run, with the index of its lookup if it has one.
+    /// The address of element `e` of a run. `index` is the value that indexes the access's lookup, if it has one.
     pub(super) fn element_address(&self, access: &Access, index: Option<ValueId>) -> String {
         let stride = size(self.stride_along_row(&access.at).unwrap_or(0));
         let row =
@@ -91,7 +91,7 @@ impl Writer<'_> {
         axes_of(self.plan.table.columns).next_back().map(|last| at.strides[last])
     }
 
-    /// `of` must divide the width of a run.
+    /// Whether `at` is a multiple of `of` at the start of every run. `of` must divide the width of a run.
     fn runs_start_at_multiples(&self, at: &Affine, of: usize) -> bool {
         starts_at_multiples(at, axes_of(self.plan.table.columns).next_back(), of)
     }
@@ -116,7 +116,7 @@ impl Writer<'_> {
     }
 }
 
-/// Whether it is a multiple of `of` wherever the index along that axis is zero.
+/// Whether `at` is a multiple of `of` wherever the index on the axis `along` is zero.
 pub(super) fn starts_at_multiples(at: &Affine, along: Option<usize>, of: usize) -> bool {
     let others = at.strides.iter().enumerate().filter(|(axis, _)| Some(*axis) != along);
     others.map(|(_, stride)| *stride).chain([at.offset]).all(|start| start.is_multiple_of(of))

@@ -20,11 +20,11 @@ const INSTRUCTION_WIDTH: usize = 128;
 const SHARED_BYTES: usize = 227 << 10;
 const BOX_ALIGNMENT: usize = 1024;
 const MOST_STAGES: usize = 8;
-/// A product that is less deep is limited by memory, and not by the cache that a cluster spares.
+/// A product with a shorter inner dimension is limited by memory, so a cluster's shared loads do not help.
 const LEAST_DEPTH_FOR_CLUSTERS: usize = 256;
 
 impl Tiling {
-    /// Those that may be the fastest.
+    /// The tilings worth timing for these factors.
     pub fn candidates(factors: &Factors) -> Vec<Self> {
         let [rows, depth, columns] = factors.lengths();
         let widths: &[usize] = match columns {
