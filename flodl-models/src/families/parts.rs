@@ -5,7 +5,7 @@ use flodl::{AttentionOptions, INFER, Result, Tensor};
 
 use crate::Config;
 
-/// Makes layers with the first values that `transformers` gives them: normal weights, and biases of zero.
+/// Makes layers with the initial values that `transformers` gives them: normal weights, and biases of zero.
 #[derive(Clone, Copy)]
 pub(super) struct Maker {
     pub deviation: f64,
@@ -94,7 +94,7 @@ pub(super) struct SelfAttention {
     query: Linear,
     key: Linear,
     value: Linear,
-    /// Of those three.
+    /// The names of the query, key and value layers.
     names: [&'static str; 3],
     dropout: Dropout,
     head_width: usize,

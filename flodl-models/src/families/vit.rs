@@ -9,7 +9,7 @@ use crate::error::ensure;
 use crate::files::PREPROCESSOR;
 use crate::{Config, Layout, Model};
 
-/// The paths are those of `transformers` 5, by which adapters go. Its files keep the older ones.
+/// Modules have the paths of `transformers` 5, which adapters refer to. Weight files still use the older names.
 const OLDER_NAMES: [(&str, &str); 7] = [
     (".layers.", ".encoder.layer."),
     (".q_proj.", ".attention.query."),

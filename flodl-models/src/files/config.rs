@@ -12,8 +12,8 @@ use serde_json::{Map, Value, json};
 use super::GENERATION;
 use crate::error::in_file;
 
-/// A model's settings, with the keys of `transformers`' `config.json`. A key that is left out has the value that
-/// it has there.
+/// A model's settings, with the keys of `transformers`' `config.json`. A key that is left out has the default that
+/// `transformers` gives it.
 ///
 /// ```
 /// use flodl_models::{Config, Gpt2, Model};
@@ -69,17 +69,17 @@ impl Config {
         value.map(read).transpose()
     }
 
-    /// Likewise, with a default.
+    /// Like `get`, with a default for a key that is left out or `null`.
     pub fn get_or<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
         Ok(self.get(key)?.unwrap_or(default))
     }
 
-    /// Likewise, for a key that must be there.
+    /// Like `get`, but a key that is left out or `null` is an error.
     pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
         self.get(key)?.ok_or_else(|| self.malformed(format!("{key} is missing")))
     }
 
-    /// Likewise, for a width or a count, which must be positive.
+    /// Like `get_or`, for a width or a count, which must be positive.
     pub fn size(&self, key: &str, default: usize) -> Result<usize> {
         const LARGEST: usize = 1 << 30;
         match self.get_or(key, default)? {
@@ -118,7 +118,7 @@ impl Config {
             .collect()
     }
 
-    /// The same, for a classifier with these labels.
+    /// These settings, changed for a classifier with these labels.
     #[must_use]
     pub fn with_labels(self, labels: &[impl AsRef<str>]) -> Self {
         let names = || labels.iter().map(AsRef::as_ref);
@@ -173,14 +173,14 @@ impl Config {
         family.ok_or_else(|| self.unsupported("model_type", known.join(" or ")))
     }
 
-    /// The width of each of the heads that share a model's.
+    /// The width of one attention head: `width` divided by the number of heads under `key`.
     pub(crate) fn head_width(&self, width: usize, key: &str, default: usize) -> Result<usize> {
         let heads = self.size(key, default)?;
         let fault = || self.malformed(format!("{key} is {heads}, which does not divide {width}"));
         width.is_multiple_of(heads).then(|| width / heads).ok_or_else(fault)
     }
 
-    /// Far more layers than any model has would take long to refuse by their weights.
+    /// The number of layers, read as a `u16`: an absurd count would take long to build before the weights refuted it.
     pub(crate) fn layers(&self, key: &str, default: u16) -> Result<usize> {
         self.get_or(key, default).map(usize::from)
     }

@@ -20,7 +20,7 @@ const WEIGHTS: [&str; 4] = [
 
 pub(crate) struct Hub {
     model: HFRepositorySync<RepoTypeModel>,
-    /// That of the first file. The others must be of the same, even if they are fetched years later.
+    /// The commit of the first file fetched. All other files must come from it, even if they are fetched years later.
     commit: OnceLock<String>,
 }
 

@@ -27,7 +27,7 @@ pub trait Model: Module + Sized {
     /// How its files are arranged.
     fn layout(&self) -> Layout;
 
-    /// What files call one of its keys.
+    /// The name that weight files use for one of the model's keys.
     fn key_in_files(&self, key: &str) -> String {
         key.to_owned()
     }

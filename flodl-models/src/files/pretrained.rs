@@ -83,7 +83,7 @@ impl Pretrained {
         self.load_with(&self.config()?)
     }
 
-    /// Likewise, with other settings than its own, such as another dropout.
+    /// Like `load`, with `config` in place of the model's own settings, such as for another dropout.
     #[track_caller]
     pub fn load_with<M: Model>(&self, config: &Config) -> Result<M> {
         let mut config = config.clone();
@@ -116,7 +116,7 @@ impl Pretrained {
         Ok(model)
     }
 
-    /// On the CPU, with the real ones in one dtype, which comes second.
+    /// The weights on the CPU, and the one dtype to which all floating-point weights were converted.
     fn weights(&self) -> Result<(Vec<(String, Tensor)>, DType)> {
         let options =
             self.dtype.map_or_else(ReadOptions::default, |own| ReadOptions::default().dtype(own));

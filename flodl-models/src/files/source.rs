@@ -64,7 +64,7 @@ impl Source {
         self.find(&[name])?.map(Config::read).transpose()
     }
 
-    /// Those of a folder are copied, because a mapped file that is cut short would crash the process.
+    /// Reads the weights. A local folder's are copied, not mapped: a mapped file that is cut short crashes the process.
     pub fn weights(&self, options: ReadOptions) -> Result<Vec<(String, Tensor)>> {
         #[cfg(feature = "hub")]
         if let Some(hub) = &self.hub {

@@ -22,7 +22,7 @@ use state::State;
 /// How many tokens a GPU may be at work on beyond the one that the host waits for.
 const STEPS_AHEAD: usize = 3;
 
-/// A language model with its compiled step for decoding. Keep one, since a new one compiles again.
+/// A language model with its compiled step for decoding. Reuse it, since each new generator compiles again.
 ///
 /// It takes the model, a reference to it or an `Rc`.
 ///
@@ -63,12 +63,12 @@ impl<M: LanguageModel> TokenGenerator<M> {
         self.0.step.borrow().stats()
     }
 
-    /// [`CompiledStep::explain`] of that step.
+    /// [`CompiledStep::explain`] of the decoding step.
     pub fn explain(&self) -> String {
         self.0.step.borrow().explain()
     }
 
-    /// The new tokens for each prompt, without the one that stopped it.
+    /// The new tokens for each prompt, without the stop token.
     #[track_caller]
     pub fn generate(
         &self,
@@ -143,9 +143,9 @@ impl<M: LanguageModel> TokenGenerator<M> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Token {
-    /// The number of its prompt.
+    /// The index of the prompt that this token continues.
     pub sequence: usize,
-    /// Its number in the vocabulary.
+    /// The token's id in the vocabulary.
     pub id: u32,
 }
 

@@ -8,13 +8,14 @@
 pub struct GenerationOptions {
     /// The most tokens to add to each prompt.
     pub max_new_tokens: usize,
-    /// 0 takes the likeliest token, and more draws one, ever more freely; 0 unless set.
+    /// 0 takes the likeliest token; above 0 a token is sampled, more randomly the higher this is. 0 unless set.
     pub temperature: f64,
     /// Only this many of the likeliest tokens are drawn from; all unless set.
     pub top_k: Option<usize>,
     /// Only the fewest tokens whose probabilities add up to this are drawn from; 1 unless set.
     pub top_p: f64,
-    /// Decides the draws, which are made on the CPU; its default generator does unless set.
+    /// The seed for sampling, whose random numbers are drawn on the CPU. Unless set, the CPU's default generator is
+    /// used.
     pub seed: Option<u64>,
     /// The tokens that end a sequence; the model's own unless set.
     pub stop_tokens: Option<Vec<u32>>,

@@ -76,7 +76,7 @@ fn draw(probabilities: &Tensor, top_p: Option<&Tensor>, draws: &Tensor) -> Resul
     if let Some(top_p) = top_p {
         is_left_out = is_left_out.logical_or(&(&sums - probabilities)?.ge(top_p)?)?;
     }
-    // However the sums are rounded, the largest that is left passes, and none that is left out does.
+    // However the sums are rounded, the last kept token reaches the threshold, and no excluded token does.
     let sums = sums.masked_fill(&is_left_out, -1)?;
     first_where(&sums.ge(sums.amax_keepdim(1)? * draws)?)
 }

@@ -59,7 +59,7 @@ impl Cache {
         Ok(Self { layers, lengths: Tensor::zeros(&[rows], options.dtype(DType::I64))?, capacity })
     }
 
-    /// The number of tokens in each row, `[rows]`. Lowering one takes tokens back.
+    /// The number of tokens in each row, `[rows]`. Lowering a row's length discards its latest tokens.
     pub fn lengths(&self) -> &Tensor {
         &self.lengths
     }

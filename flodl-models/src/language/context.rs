@@ -27,7 +27,7 @@ impl<'a> Context<'a> {
         Self { packing: Some(packing), ..self }
     }
 
-    /// Sets a cache, whose tokens these follow and to which they are added. It needs `no_grad`.
+    /// Sets a cache. The new tokens follow the cached tokens, and are added to the cache. It needs `no_grad`.
     #[must_use]
     pub fn cache(self, cache: &'a Cache) -> Self {
         Self { cache: Some(cache), ..self }
@@ -84,7 +84,7 @@ impl<'a> Context<'a> {
     }
 }
 
-/// What a [`Context`] comes to for one batch of tokens.
+/// The positions and attention pattern that a [`Context`] gives for one batch of tokens.
 #[derive(Debug)]
 pub struct Surroundings<'a> {
     positions: Tensor,

@@ -28,7 +28,7 @@ impl Example {
         &self.tokens
     }
 
-    /// Those that the loss counts. The first never is, since nothing comes before it.
+    /// The tokens that the loss counts. The first token is never counted, since nothing comes before it.
     pub fn counted(&self) -> impl Iterator<Item = u32> {
         let all = self.tokens.iter().zip(&self.is_counted).skip(1);
         all.filter(|(_, is_counted)| **is_counted).map(|(&token, _)| token)

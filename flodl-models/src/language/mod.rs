@@ -69,13 +69,13 @@ pub trait LanguageModel: Module {
             .forward(&logits, &batch.labels.flatten(0, 1)?)
     }
 
-    /// Their mean, or zero if none is counted.
+    /// The mean cross-entropy of the batch's counted tokens, or zero if none is counted.
     fn loss(&self, batch: &PackedBatch) -> Result<Tensor> {
         self.summed_loss(batch)? / batch.token_count()?.clamp_min(1)
     }
 
-    /// Adds the gradients of that mean, and returns it. Only one of about `parts` runs of rows is in memory at a
-    /// time, and each weighs as much as it has counted tokens.
+    /// Accumulates the gradients of `loss`, and returns that loss. The rows are split into about `parts` micro-batches,
+    /// which run one at a time and are weighted by their numbers of counted tokens.
     fn accumulate(&self, batch: &PackedBatch, parts: usize) -> Result<Tensor> {
         let all = [&batch.tokens, &batch.labels, batch.packing.ends()];
         let summed_loss = |[tokens, labels, ends]: [&Tensor; 3]| {

@@ -83,7 +83,7 @@ impl Packed {
         self.cut
     }
 
-    /// A loader of batches of this many rows. An epoch's last batch is filled up with empty ones.
+    /// A loader of batches of this many rows. An epoch's last batch is filled up with empty rows.
     #[track_caller]
     pub fn loader(self, rows: usize) -> Result<Loader<Self, PackedBatch>> {
         let (length, sequences) = (self.length, self.rows.iter().map(Vec::len).max().unwrap_or(0));
@@ -185,7 +185,7 @@ impl PackedBatch {
         self.labels.ne(IGNORED)?.sum(..)
     }
 
-    /// The same, on a device.
+    /// This batch, on `device`.
     pub fn to(&self, device: Device) -> Result<Self> {
         self.map_tensors(&mut |tensor| tensor.to(device))
     }

@@ -37,13 +37,13 @@ impl Adapter {
         layer.replace(Attached(self.clone()))
     }
 
-    /// The sum is rounded once.
+    /// Adds the adapter's update to `weight`. The sum is rounded once.
     pub fn add_to(&self, weight: &Tensor) -> Result<()> {
         no_grad(|| autocast(DType::F32, || weight.add_(self.up.matmul(&self.down)? * self.scale)))
     }
 }
 
-/// What the layer holds of it.
+/// The layer's handle to its adapter.
 struct Attached(Rc<Adapter>);
 
 impl Module for Attached {
@@ -62,7 +62,7 @@ impl Replacement for Attached {
         let (Adapter { down, up, lora_dropout, scale }, output) = (&*self.0, original(input)?);
         let apply = |x: &Tensor, weight: &Tensor| x.linear(&weight.to_dtype(output.dtype())?, None);
         let thin = apply(&lora_dropout.forward(input)?, down)?;
-        // Scaling the weight joins its cast, where scaling a result would be a kernel of its own.
+        // Scaling the weight fuses with its cast, whereas scaling the result would be a kernel of its own.
         &output + apply(&thin, &(up * *scale)?)
     }
 }

@@ -41,7 +41,7 @@ impl LoraBuilder {
         }
     }
 
-    /// The scale is this over the rank; the rank unless set.
+    /// Sets `alpha`: the adapters' scale is `alpha / rank`. It equals the rank unless set.
     #[must_use]
     pub fn alpha(self, alpha: f64) -> Self {
         Self { alpha, ..self }

@@ -47,13 +47,13 @@ impl Lora {
         Self::builder(rank).build(model)
     }
 
-    /// Starts from the adapters that [`new`](Self::new) makes.
+    /// A builder with the same defaults as [`new`](Self::new).
     pub fn builder(rank: usize) -> LoraBuilder {
         LoraBuilder::new(rank)
     }
 
-    /// Adds each adapter to its layer's weight and takes it away, so that the model is as fast as it was and can be
-    /// saved. It stays frozen.
+    /// Adds each adapter into its layer's weight and removes the adapter, so that the model is as fast as it was and
+    /// can be saved. The model stays frozen.
     ///
     /// If a layer is in 4 bits or has a tied weight, that is an error and nothing changes.
     #[track_caller]

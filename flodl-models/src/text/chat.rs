@@ -48,7 +48,7 @@ impl Message {
 }
 
 impl Tokenizer {
-    /// The same, with a variable that its chat template reads, such as Qwen 3's `enable_thinking`.
+    /// Sets a variable that the chat template reads, such as Qwen 3's `enable_thinking`.
     #[must_use]
     pub fn template_variable(mut self, name: &str, value: impl Into<serde_json::Value>) -> Self {
         self.variables.insert(name.to_owned(), value.into());
@@ -61,7 +61,7 @@ impl Tokenizer {
         self.render(messages, true)
     }
 
-    /// The tokens of that text.
+    /// The tokens of the text that `chat_prompt` gives.
     #[track_caller]
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
         Ok(self.encoding(self.chat_prompt(messages)?.into(), false)?.get_ids().to_vec())

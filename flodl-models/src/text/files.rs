@@ -46,7 +46,7 @@ impl Pretrained {
 
 const END_OF_TEXT: &str = "<|endoftext|>";
 
-/// Older folders of GPT-2 have two files in its place.
+/// Older folders of GPT-2 have a vocabulary file and a merges file in place of `tokenizer.json`.
 fn read_tokenizer(source: &Source, is_gpt2: bool) -> Result<tokenizers::Tokenizer> {
     let path = source.require(&[TOKENIZER, "vocab.json"][..1 + usize::from(is_gpt2)])?;
     let fault = |error| in_file(ErrorKind::Format, &path, error);
@@ -62,7 +62,7 @@ fn read_tokenizer(source: &Source, is_gpt2: bool) -> Result<tokenizers::Tokenize
         tokenizer.with_pre_tokenizer(Some(bytes)).with_decoder(Some(bytes));
         tokenizer.add_special_tokens([AddedToken::from(END_OF_TEXT, true)]).map_err(fault)?;
     }
-    // The file keeps whatever its last user asked for.
+    // Clears the padding and truncation settings that were saved in the file.
     tokenizer.with_padding(None).with_truncation(None).map_err(fault)?;
     Ok(tokenizer)
 }

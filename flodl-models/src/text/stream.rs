@@ -13,9 +13,9 @@ const TOKENS_BEFORE: usize = 4;
 #[derive(Clone, Debug)]
 pub struct TextStream {
     tokens: Vec<u32>,
-    /// How many of those have been given out in full.
+    /// How many of `tokens` have had all their text returned.
     given: usize,
-    /// The bytes that have been given out from the others.
+    /// How many bytes of the remaining tokens' text have been returned.
     bytes: usize,
 }
 

@@ -18,12 +18,12 @@ pub struct Tokenizer {
     pub(super) config: Config,
     pub(super) template: Option<String>,
     pub(super) variables: serde_json::Map<String, serde_json::Value>,
-    /// The model's, since a token beyond it would be a device fault on a GPU.
+    /// The size of the model's vocabulary, since a token beyond it would be a device fault on a GPU.
     pub(super) vocabulary: Option<usize>,
 }
 
 impl Tokenizer {
-    /// The text's tokens, with those that the model has around any text, such as one that begins it.
+    /// The text's tokens, with the special tokens that the model expects around any text, such as a start token.
     #[track_caller]
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         Ok(self.encoding(text.into(), true)?.get_ids().to_vec())
@@ -65,7 +65,7 @@ impl Tokenizer {
         self.padded(texts.iter().map(|text| text.as_ref().into()))
     }
 
-    /// Likewise, for pairs of texts.
+    /// Like `encode_batch`, for pairs of texts.
     #[track_caller]
     pub fn encode_pairs(&self, pairs: &[(impl AsRef<str>, impl AsRef<str>)]) -> Result<BertInput> {
         self.padded(pairs.iter().map(|(first, second)| (first.as_ref(), second.as_ref()).into()))

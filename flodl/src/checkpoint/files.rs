@@ -22,7 +22,7 @@ impl Files {
         name.into()
     }
 
-    /// No old file is touched until the new one is whole, and the path never lacks one.
+    /// Writes a new checkpoint. No old file is touched until the new one is whole, and the path always holds a file.
     pub fn add(&self, entries: &Entries, weights: &Weights, site: Site) -> Result<()> {
         self.sweep();
         let draft = format::draft(&self.newest, entries, site)?;
@@ -43,8 +43,8 @@ impl Files {
         Ok(())
     }
 
-    /// How many files take part in the rotation, when `spoiled` weights of the new one are not
-    /// finite. A file with fewer of those becomes the second, and stays so.
+    /// How many files to rotate when the new checkpoint has `spoiled` weights that are not finite. An older file with
+    /// fewer such weights is kept as `.1`, and later saves leave it there.
     fn count_that_keeps_the_best(
         &self,
         key: &str,
@@ -74,7 +74,7 @@ impl Files {
         File::open(folder_of(&self.newest)).ok().filter(|folder| folder.lock().is_ok())
     }
 
-    /// Each file moves up into the first gap, or over the oldest.
+    /// Frees the name `.1` by renaming `.1` to `.2` and so on, up to the first unused number or over the oldest file.
     fn vacate_second(&self, count: usize) -> io::Result<()> {
         let oldest = count - 1;
         let gap = (1..oldest).find(|&age| !self.earlier(age).exists()).unwrap_or(oldest);

@@ -23,8 +23,8 @@ use crate::resume::{self, Entries};
 
 /// A copy of a run's state and of the default generators, in the host's memory.
 ///
-/// A [`Saver`] is the usual way to a file. This is for going back without one, and for taking one part
-/// out of a file.
+/// A [`Saver`] is the usual way to write a checkpoint file. Use this type to roll a run back without a file, or to
+/// restore one field from a file.
 #[derive(Clone)]
 pub struct Checkpoint(Entries);
 

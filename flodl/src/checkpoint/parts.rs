@@ -25,11 +25,11 @@ pub(crate) type Ranges = BTreeMap<String, (usize, usize)>;
 
 /// Where the sharded tensors of one checkpoint are.
 pub(crate) struct Listing {
-    /// Its name, beside the checkpoint's file.
+    /// The name of the folder of shard files, which is beside the checkpoint's file.
     folder: String,
-    /// It starts the names of this save's files.
+    /// The prefix of the names of this save's files.
     token: String,
-    /// For each key, the parameter that it is cut as, and the whole shape.
+    /// For each key, the parameter whose sharding it follows, and the unsharded shape.
     tensors: BTreeMap<String, (String, Vec<usize>)>,
     ranks: Vec<Ranges>,
 }
@@ -91,7 +91,7 @@ impl Listing {
         format::draft(&folder.join(self.part_name(rank)), &own, site)?.publish()
     }
 
-    /// Adds it to the entries of the checkpoint's own file.
+    /// Adds this listing to the entries of the checkpoint's own file.
     pub fn add_to(&self, entries: &mut Entries, site: Site) -> Result<()> {
         let Self { folder, token, tensors, ranks } = self;
         let text = json!({ "folder": folder, "token": token, "tensors": tensors, "ranks": ranks })
@@ -147,8 +147,8 @@ pub(super) fn check_present(entries: &Entries, checkpoint: &Path, site: Site) ->
     Ok(())
 }
 
-/// Replaces any listing by the tensors that it lists. Those that are cut as a parameter in `cuts` become such shards,
-/// and the others whole. It reads one part at a time, and only those that it needs.
+/// Replaces any listing by the tensors that it lists. A tensor whose parameter is in `cuts` becomes that shard, and any
+/// other is joined whole. Shard files are read one at a time, and only if they are needed.
 pub(crate) fn assemble(
     entries: &mut Entries,
     checkpoint: &Path,

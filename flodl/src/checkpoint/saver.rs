@@ -14,7 +14,7 @@ use crate::resume::{self, Entries, Weights};
 
 /// Saves a run to one path, and resumes it from there.
 ///
-/// Dropping it waits for a save in the background, and prints that one's error.
+/// Dropping the saver waits for any save in the background, and prints the error if that save failed.
 #[derive(Debug)]
 pub struct Saver {
     files: Files,
@@ -23,7 +23,7 @@ pub struct Saver {
 }
 
 impl Saver {
-    /// Nothing is read or written yet.
+    /// A saver for this path. Nothing is read or written yet.
     pub fn new(path: impl Into<PathBuf>) -> Self {
         let files = Files { newest: path.into(), count: 1 };
         Self { files, options: RestoreOptions::default(), writer: None }
@@ -32,7 +32,7 @@ impl Saver {
     /// Keeps the last `count` checkpoints: the newest at the path, and earlier ones with `.1`, `.2`
     /// and so on added to it. It is 1 unless set, and zero is taken as one.
     ///
-    /// Whatever the count, the last one whose parameters are finite stays as `.1` once they are not.
+    /// Whatever the count, once the parameters stop being finite, the last finite checkpoint is kept as `.1`.
     #[must_use]
     pub fn keep(mut self, count: usize) -> Self {
         self.files.count = count.max(1);
@@ -49,8 +49,8 @@ impl Saver {
 
     /// Restores the run if there is a file, and returns whether there was.
     ///
-    /// A file that is damaged or does not fit is an error, so that the next save cannot replace it
-    /// unnoticed. So is a missing one that has earlier ones beside it.
+    /// A file that is damaged or does not fit is an error, so that the next save cannot replace it unnoticed. It is
+    /// also an error if the file is missing but earlier checkpoints are beside it.
     #[track_caller]
     pub fn resume(&mut self, state: &mut (impl Resumable + ?Sized)) -> Result<bool> {
         let site = Site::here("Saver::resume");
@@ -123,8 +123,8 @@ impl Saver {
 
     /// Copies the run to the host's memory, and leaves the writing to a thread.
     ///
-    /// It first [`wait`](Self::wait)s for the save before, and gives that one's error in place of
-    /// starting.
+    /// It first [`wait`](Self::wait)s for the previous save. If that failed, its error is returned and no new save
+    /// starts.
     #[track_caller]
     pub fn save_in_background(&mut self, state: &mut (impl Resumable + ?Sized)) -> Result<()> {
         let site = Site::here("Saver::save_in_background");

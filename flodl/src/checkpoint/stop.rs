@@ -32,7 +32,7 @@ impl StopSignal {
         Self(())
     }
 
-    /// Whether either has come. Ranks must stop at the same step, so they ask
+    /// Whether Ctrl-C or SIGTERM has arrived. Ranks must stop at the same step, so they ask
     /// [`Group::should_stop`](crate::distributed::Group::should_stop) instead.
     #[track_caller]
     pub fn is_requested(&self) -> bool {

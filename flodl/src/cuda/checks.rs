@@ -14,7 +14,7 @@ use crate::raw::observe::{self, Event};
 #[track_caller]
 pub fn set_check_streams(on: bool) {
     observe::mention(Event::HostWork("changes a setting of the process"));
-    // Starting CUDA reads the variable, which must not undo this later.
+    // Starts CUDA first: it reads `FLODL_CHECK_STREAMS` as it starts, which would otherwise undo this call.
     is_available();
     race::set(on);
 }
@@ -27,8 +27,8 @@ pub fn is_checking_streams() -> bool {
 /// Switches the check of indices and labels on a GPU on or off for the whole process.
 /// `FLODL_CHECK_INDICES=1` has it on from the start.
 ///
-/// One that is out of range is then an [`Index`](crate::ErrorKind::Index) error at its own line, as
-/// on the CPU, and not a device fault. Each check waits for the GPU, so compiled steps stay eager.
+/// An index that is out of range is then an [`Index`](crate::ErrorKind::Index) error at its own line, as on the CPU,
+/// and not a device fault. Each check waits for the GPU, so compiled steps stay eager.
 #[track_caller]
 pub fn set_check_indices(on: bool) {
     observe::mention(Event::HostWork("changes a setting of the process"));

@@ -42,7 +42,7 @@ pub fn set_device(device: Device) -> Result<()> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Versions {
-    /// The one that flodl was built with.
+    /// The version of the CUDA runtime that flodl was built with.
     pub runtime: (u32, u32),
     /// The newest that the NVIDIA driver supports, if there is a driver.
     pub driver: Option<(u32, u32)>,
@@ -56,7 +56,7 @@ pub fn versions() -> Result<Versions> {
     Ok(Versions { runtime: parts(runtime), driver: (driver != 0).then(|| parts(driver)) })
 }
 
-/// What a GPU is. Sizes are in bytes.
+/// A GPU's name and hardware limits. Sizes are in bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DeviceProperties {
@@ -76,7 +76,7 @@ pub struct DeviceProperties {
     pub total_memory: usize,
 }
 
-/// What a GPU is.
+/// The name and hardware limits of a GPU.
 #[track_caller]
 pub fn properties(device: Device) -> Result<DeviceProperties> {
     let site = Site::here("cuda::properties");

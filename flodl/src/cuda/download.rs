@@ -43,7 +43,7 @@ impl Tensor {
     }
 }
 
-/// Elements that can be had only once they have arrived: poll it, wait for it or await it.
+/// A copy from a tensor to the host that may still be in flight. Poll, wait or await to get the elements.
 ///
 /// It is `Send`. Dropping it early is safe, and does not wait.
 #[must_use = "the elements are lost unless they are waited for"]

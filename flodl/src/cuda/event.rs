@@ -83,7 +83,7 @@ impl CudaEvent {
         order::record(stream.id, &self.handle, Site::here("CudaEvent::record_on"))
     }
 
-    /// Whether the work before it has finished. A device fault is an error.
+    /// Whether the work queued before the event has finished. A device fault is an error.
     #[track_caller]
     pub fn query(&self) -> Result<bool> {
         self.handle.query(Site::here("CudaEvent::query"))

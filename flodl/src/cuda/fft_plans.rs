@@ -8,14 +8,14 @@ use crate::raw::cuda::Gpu;
 use crate::raw::observe::{self, Event};
 use crate::{Device, Scalar};
 
-/// For each [`PlanHold`], its GPU and the capacity that the cache had before the first.
+/// For each [`PlanHold`], its GPU's cache and the capacity to restore once that GPU has no holds left.
 static HOLDS: Mutex<Vec<(FftPlans, usize)>> = Mutex::new(Vec::new());
 
 /// One GPU's plans for Fourier transforms: one for each shape, layout and dtype. When the cache is full,
 /// the one that was used longest ago goes.
 ///
-/// A graph refers to its plans. So while a [`CompiledStep`](crate::CompiledStep) holds one with a
-/// transform, no plan goes, whatever the capacity, and the cache cannot be changed.
+/// A CUDA graph refers to its plans. So while a [`CompiledStep`](crate::CompiledStep) holds a graph with a Fourier
+/// transform, no plan is evicted, whatever the capacity, and the cache cannot be changed.
 ///
 /// ```no_run
 /// # use flodl::{Device, cuda::FftPlans};
@@ -116,7 +116,7 @@ impl Drop for PlanHold {
     }
 }
 
-/// The shim's lock stands between the door and these operators, which have no tensor to be routed by.
+/// These operators have no tensor to dispatch on, so the boxed call must still reach libtorch past the shim's lock.
 #[cfg(not(feature = "cuda"))]
 #[test]
 fn a_call_gets_past_the_lock_to_libtorch() {

@@ -1,4 +1,4 @@
-//! Work on another stream, whose result cannot be had without ordering.
+//! Running work on another stream, with a result that is only available by joining that stream.
 
 use std::fmt;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! The user's waits and records. A step that is being recorded takes them over, and makes them when it runs.
+//! The user's stream waits and event records. While a step is being recorded they are deferred until it runs.
 
 use std::sync::Arc;
 

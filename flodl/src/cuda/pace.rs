@@ -1,39 +1,39 @@
-//! How often the poller looks at a stream.
+//! How often the poller queries a stream's events.
 //!
-//! A look costs up to 45 µs of a core, so a wait that has lasted long gets few: it ends at most 2% or 2 ms late. But a
-//! stream's waits tend to repeat, so the looks are frequent again around the time that the last one took. While they
-//! do repeat, there are few before that time.
+//! A query costs up to 45 µs of a core, so polling backs off as a wait grows: the wait ends at most 2% or 2 ms late. A
+//! stream's waits tend to be equally long, so polling speeds up again as a wait nears the length of the previous one.
+//! While the lengths do repeat, there are few queries before that point.
 //!
 //! A thread that has slept for long takes over 100 µs to wake. So when a long wait repeats, its task is woken just
-//! before the expected end, and looks for itself from there.
+//! before the expected end, and polls the event itself from there.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 const SHORTEST_NAP: Duration = Duration::from_micros(10);
 const LONGEST_NAP: Duration = Duration::from_millis(2);
-/// A nap is at most the wait so far over this.
+/// The sleep between queries is at most the time waited so far, divided by this.
 const AGE_SHARE: u32 = 48;
-/// Or over this, if the last wait was long and this one is still shorter. It will likely be long too.
+/// Replaces `AGE_SHARE` while a wait is shorter than a previous long wait, since it will likely be long too.
 const AGE_SHARE_AFTER_LONG_WAIT: u32 = 2;
-/// And at most the distance from the expected end over this.
+/// The sleep is also at most the time to or since the expected end of the wait, divided by this.
 const DISTANCE_SHARE: u32 = 4;
-/// Two waits repeat if they differ by less than one of them over this.
+/// A wait repeats the previous one if their lengths differ by less than its own length divided by this.
 const LIKENESS: u32 = 16;
 
-/// A task looks for itself from this long before the expected end until this long after it.
+/// A task polls its event itself from this long before the expected end until this long after it.
 const LEAD: Duration = Duration::from_micros(400);
-/// After a shorter wait its thread wakes soon enough, and the looking would cost too much.
+/// The shortest wait for which a task is woken early. Below it, threads wake fast and polling would cost too much.
 const LONG_WAIT: Duration = Duration::from_millis(20);
 
-/// By the streams' addresses.
+/// The polling state of each stream, keyed by the stream's address.
 pub(super) struct Paces(BTreeMap<usize, Pace>);
 
 struct Pace {
     /// When the wait for the stream's next event began.
     since: Instant,
     last_wait: Duration,
-    /// It was like the one before.
+    /// Whether `last_wait` was about as long as the wait before it.
     repeats: bool,
 }
 

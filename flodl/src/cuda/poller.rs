@@ -19,7 +19,7 @@ use crate::error::{ErrorKind, Result, Site};
 use crate::raw::cuda::EventHandle;
 use crate::raw::{exit, sleep_precisely};
 
-/// How many events a round looks at besides the first of each stream.
+/// How many events each polling round queries, besides the oldest event of each stream.
 const SWEEP: usize = 4;
 const SITE: Site = Site::here("poll");
 
@@ -44,7 +44,7 @@ static QUEUE: Mutex<Queue> = Mutex::new(Queue {
     issued: 0,
     has_thread: false,
 });
-/// A stream that had nothing to watch has something now.
+/// Signalled when a stream that had no watched events gets one.
 static NEWS: Condvar = Condvar::new();
 
 impl Queue {
@@ -89,7 +89,7 @@ pub(super) fn renew(ticket: Ticket, waker: &Waker) -> Option<bool> {
     let (mut waker, mut queue) = (waker.clone(), QUEUE.lock());
     let is_imminent = queue.is_imminent(ticket, Instant::now());
     let (event, old) = queue.waiting.get_mut(&ticket)?;
-    // One that has been recorded again belongs elsewhere in the queue.
+    // An event that has been recorded again belongs elsewhere in the queue.
     (event.place() == (ticket.stream, ticket.record)).then_some(())?;
     std::mem::swap(old, &mut waker);
     // As in `cancel`, no waker is dropped under the lock.

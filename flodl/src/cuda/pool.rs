@@ -8,11 +8,11 @@ use super::StreamPriority;
 use crate::error::{Result, Site};
 use crate::raw::cuda::{Gpu, StreamId};
 
-/// With this many unused streams still busy, one is lent as it is. Each stream that the allocator
-/// has seen keeps memory of its own, so their number must not grow with the GPU's backlog.
+/// After this many unused streams are found busy, the next is lent even if it is busy too. The allocator caches memory
+/// for each stream, so the number of streams must not grow with the GPU's backlog.
 const MOST_BUSY_UNUSED: usize = 8;
 
-/// While one exists, its stream is lent to nobody else.
+/// While a lease exists, its stream is lent to nobody else.
 #[derive(Debug)]
 pub(super) struct Lease {
     pub priority: StreamPriority,
@@ -22,7 +22,7 @@ struct Entry {
     stream: StreamId,
     priority: StreamPriority,
     lease: Weak<Lease>,
-    /// The thread that borrowed it last, while that lives.
+    /// The thread that last borrowed the stream. It dangles once that thread has ended.
     borrower: Weak<()>,
 }
 
@@ -71,7 +71,7 @@ pub(super) fn borrow(
     Ok((stream, lease))
 }
 
-/// A share in a stream that is in use. The default stream is not lent, and has none.
+/// The lease of a stream that is in use. `None` for a stream that is not from the pool, such as the default one.
 pub(super) fn share(stream: StreamId) -> Option<Arc<Lease>> {
     POOL.lock().iter_mut().find(|entry| entry.stream == stream).map(Entry::lease)
 }

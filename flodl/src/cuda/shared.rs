@@ -40,9 +40,9 @@ struct Inner {
     frozen: Frozen,
     shape: Vec<usize>,
     options: TensorOptions,
-    /// On a GPU, it comes after the work that made the elements.
+    /// On a GPU, an event recorded after the work that wrote the elements.
     written: Option<EventHandle>,
-    /// Comes after each stream's last read. Whoever gets the memory to write must wait for them.
+    /// For each stream, an event after its last read. Whoever takes the memory to write must wait for these events.
     reads: Mutex<Vec<(StreamId, EventHandle)>>,
 }
 
@@ -69,7 +69,7 @@ impl SharedTensor {
         self.0.options.dtype
     }
 
-    /// Where they are.
+    /// The device that holds the elements.
     pub fn device(&self) -> Device {
         self.0.options.device
     }

@@ -13,14 +13,14 @@ use crate::error::{Result, Site};
 use crate::raw::cuda::{Gpu, StreamId};
 use crate::raw::observe::{self, Event, StreamEvent};
 
-/// Whose waiting kernels a GPU starts first. A kernel that is running is not interrupted.
+/// Decides which stream's waiting kernels a GPU starts first. A kernel that is running is not interrupted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum StreamPriority {
-    /// That of the default stream, which is the device's lowest.
+    /// The device's lowest priority, which the default stream has.
     #[default]
     Normal,
-    /// The device's highest.
+    /// The device's highest priority.
     High,
 }
 
@@ -90,8 +90,8 @@ impl CudaStream {
 
     /// Runs `body` with this as the thread's current stream on its device, and does nothing else.
     ///
-    /// **It orders nothing**: use [`fork`](Self::fork), or add the waits yourself. Memory is still
-    /// never reused while a stream that used it is behind.
+    /// **It adds no synchronisation**: use [`fork`](Self::fork), or add the waits yourself. Freed memory is still never
+    /// reused until each stream that used it has finished that work.
     #[track_caller]
     pub fn scope<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
         self.enter(Site::here("CudaStream::scope"), body)?

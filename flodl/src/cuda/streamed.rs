@@ -12,7 +12,7 @@ use crate::raw::observe::{self, Event};
 use crate::raw::{Unset, aten};
 use crate::tensor::Tensor;
 
-/// Pushes a host array through a GPU in batches, copying one while the GPU works on the last.
+/// Pushes a host array through a GPU in batches, uploading the next batch while the GPU works on the current one.
 ///
 /// A capacity of M elements is two slots of ⌊M/2⌋, each with a stream of its own.
 ///
@@ -35,7 +35,7 @@ struct Slot<T> {
     len: usize,
     /// None only after an allocation failed.
     memory: Option<Tensor>,
-    /// Made when ordinary memory first comes through.
+    /// A pinned staging buffer, allocated the first time that the source is not pinned.
     staging: Option<Pinned<T>>,
 }
 
@@ -112,7 +112,7 @@ impl<T: Element> StreamedBuffer<T> {
         let (mut next, mut offset) = (upload_next()?, 0);
         for stream in streams.iter().cycle() {
             let Some(batch) = next else { break };
-            // Queued first, so that it overlaps even if `work` makes the host wait.
+            // The next upload is queued before `work` runs, so the two overlap even if `work` makes the host wait.
             next = upload_next()?;
             stream.id.wait_event(&worked, site)?;
             stream.enter(site, || work(&batch, offset, stream))??;

@@ -65,7 +65,7 @@ struct Thread<S> {
 }
 
 impl Worker<()> {
-    /// Starts from the worker that [`new`](Self::new) makes.
+    /// A builder with the same defaults as [`new`](Self::new).
     pub fn builder(device: Device) -> WorkerBuilder {
         WorkerBuilder { device, queue: 64, priority: StreamPriority::Normal, cancel_on_drop: false }
     }
@@ -185,7 +185,7 @@ impl WorkerBuilder {
     setters! {
         /// How many jobs may wait to start before senders have to; 64 unless set.
         queue: usize;
-        /// That of its stream, on a GPU; normal unless set.
+        /// The priority of the worker's stream, on a GPU; normal unless set.
         priority: StreamPriority;
         /// Whether a job is left out if its [`Reply`] or its future is dropped before it starts, as when a request
         /// has timed out; false unless set. A job that has started always runs to its end.

@@ -17,7 +17,7 @@ pub trait Batch: Sized + 'static {
     fn unpack(packed: Self::Packed) -> Result<Self>;
 }
 
-/// Takes a batch's tensors to the loader's device. Only an implementation of [`Batch`] meets it.
+/// Moves a batch's tensors to the loader's device. You only need it to implement [`Batch`].
 #[derive(Debug)]
 pub struct Packer {
     pub(super) device: Option<Device>,

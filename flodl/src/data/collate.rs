@@ -9,7 +9,7 @@ use crate::{Complex, ErrorKind, Result, Tensor, bf16, f16};
 /// A `Vec` or an array of numbers is a row, so several become a `[batch, length]`. The unsigned
 /// integers but `u8` become `i64`.
 pub trait Collate: Sized {
-    /// What several become.
+    /// The type of a batch of these samples.
     type Batch;
 
     /// Makes the batch.

@@ -8,9 +8,10 @@ use crate::{Result, SharedTensor, Tensor};
 
 /// Samples that a [`Loader`](super::Loader)'s threads fetch by index.
 ///
-/// A [`SharedTensor`] is one, of its rows; so are a pair of datasets, [`from_fn`] and [`from_rows`].
+/// A [`SharedTensor`] is a dataset of its rows. A pair of datasets is a dataset too, and [`from_fn`] and [`from_rows`]
+/// make others.
 pub trait Dataset: Send + Sync + 'static {
-    /// It is made and collated on one thread, so it may hold tensors.
+    /// One sample. It is made and collated on one thread, so it may hold tensors.
     type Sample;
 
     /// The number of samples.

@@ -7,14 +7,14 @@ use crate::Result;
 /// Samples with no index and no known number, such as the lines of a large file, for an
 /// [`IterableLoader`](super::IterableLoader). [`from_records`] makes one of two closures.
 ///
-/// Reading is apart from the work on what was read. One thread of each rank reads all records, and
-/// the workers make samples of that rank's records alone. So a dataset knows nothing of workers or
-/// ranks, and no sample comes twice.
+/// Reading records is separate from turning them into samples. One thread of each rank reads all records, and the
+/// workers make samples of that rank's records alone. So a dataset knows nothing of workers or ranks, and no sample
+/// comes twice.
 pub trait IterableDataset: Send + Sync + 'static {
     /// What is read, such as a line. It crosses threads, so it holds no `Tensor`.
     type Record: Send + 'static;
 
-    /// It is made and collated on one thread, so it may hold tensors.
+    /// One sample. It is made and collated on one thread, so it may hold tensors.
     type Sample;
 
     /// The records of an epoch, from its start; they need not end. Resuming and sharding need the same
@@ -29,8 +29,8 @@ pub trait IterableDataset: Send + Sync + 'static {
     fn sample(&self, record: Self::Record) -> Result<Self::Sample>;
 }
 
-/// The dataset whose [`records`](IterableDataset::records) and [`sample`](IterableDataset::sample)
-/// are these functions. If the records are the samples, pass `Ok` for the second.
+/// The dataset whose [`records`](IterableDataset::records) and [`sample`](IterableDataset::sample) are these functions.
+/// If the records are the samples, pass `Ok` as `sample`.
 pub fn from_records<F, G, I, R, S>(records: F, sample: G) -> FromRecords<F, G>
 where
     F: Fn(u64) -> Result<I> + Send + Sync + 'static,

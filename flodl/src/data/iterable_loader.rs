@@ -16,10 +16,10 @@ use crate::raw::observe::{self, Event};
 use crate::resume::{Ledger, Resumable};
 use crate::setters::setters;
 
-/// There is no number of batches to bound them by.
+/// A fixed cap on workers, since an iterable dataset has no batch count to limit them by.
 const MOST_WORKERS: usize = 256;
 
-/// What [`Loader`](super::Loader) is to a dataset with indices, for an [`IterableDataset`].
+/// Delivers an [`IterableDataset`]'s samples in batches, as [`Loader`](super::Loader) does for an indexed dataset.
 ///
 /// ```
 /// # use flodl::data::{IterableLoader, from_records};
@@ -71,8 +71,8 @@ impl<D: IterableDataset, B: Batch> IterableLoader<D, B> {
         })
     }
 
-    /// Holds `buffer` records in memory, and takes a random one of them each time. The order depends
-    /// only on these two numbers and the epoch's. Zero is taken as one, which keeps the order.
+    /// Holds `buffer` records in memory, and takes a random one of them each time. The order depends only on `seed`,
+    /// `buffer` and the epoch's number. A `buffer` of 0 or 1 keeps the order.
     #[must_use]
     pub fn shuffle(mut self, seed: u64, buffer: usize) -> Self {
         (self.batching.seed, self.batching.buffer) = (seed, buffer.max(1));
@@ -139,7 +139,7 @@ impl<D: IterableDataset, B: Batch> IterableLoader<D, B> {
         let workers = Workers::spawn(recipe, self.settings.workers.min(MOST_WORKERS))?;
         let (dataset, queue) = (self.dataset.clone(), workers.queue.clone());
         let reader = Reader { dataset, batching: self.batching, start, queue, site };
-        // The reader holds one more while it waits.
+        // Minus one, since the reader holds one more batch while it waits for room in the channel.
         Ok(Threads { ordered: reader.spawn((self.settings.ahead() - 1).max(1))?, workers })
     }
 }

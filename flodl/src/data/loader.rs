@@ -151,7 +151,7 @@ pub struct Epoch<D: Dataset, B: Batch> {
     making: Result<Making<B>>,
     unordered: Range<usize>,
     progress: Progress,
-    /// The workers hold it.
+    /// The workers hold the dataset itself.
     dataset: PhantomData<Arc<D>>,
 }
 

@@ -44,8 +44,7 @@ impl Padding {
     }
 
     setters! {
-        /// Rounds that length up to a multiple of this, so that a compiled step meets few shapes; 1
-        /// unless set.
+        /// Rounds the padded length up to a multiple of this, so that a compiled step meets few shapes; 1 unless set.
         multiple_of: usize;
         /// Whether the padding goes before each sequence; false unless set.
         left: bool;
@@ -58,8 +57,7 @@ impl Padding {
         self.apply_exactly(sequences, Site::here("Padding::tensors"))
     }
 
-    /// The same for rows of numbers, such as a tokenizer's ids. They get the dtype that [`Collate`]
-    /// gives them.
+    /// Like `tensors`, for rows of numbers such as a tokenizer's ids. They get the dtype that [`Collate`] gives them.
     #[track_caller]
     pub fn rows<T: Collate<Batch = Tensor>>(&self, rows: Vec<Vec<T>>) -> Result<Tensor> {
         let sequences = rows.into_iter().map(T::collate).collect::<Result<Vec<_>>>()?;

@@ -19,9 +19,9 @@ pub(super) struct Plan {
     batch_size: usize,
     shard: Shard,
     sampler: Option<Sampler>,
-    /// Those of the dataset's samples, if batches are grouped by them.
+    /// The length of each of the dataset's samples, if batches are grouped by length.
     lengths: Option<Arc<[usize]>>,
-    /// Of the sampler and the lengths, if there are any. A checkpoint holds it.
+    /// A checksum of the sampler and the lengths, if there are any. A checkpoint holds it.
     checksum: Option<u32>,
     pub seed: u64,
     pub shuffles: bool,
@@ -93,7 +93,7 @@ impl Plan {
         self.checksum = Some(crc.sum());
     }
 
-    /// How many an epoch has.
+    /// How many samples an epoch has.
     fn samples(&self) -> usize {
         self.sampler.as_ref().map_or(self.dataset_len, |sampler| sampler.draws)
     }
@@ -103,7 +103,7 @@ impl Plan {
         self.sampler.as_ref().is_some_and(Sampler::replaces)
     }
 
-    /// A rest with too few samples for the shards goes to the batch before.
+    /// The number of batches in an epoch. A remainder with fewer samples than ranks joins the previous batch.
     pub fn batches(&self) -> usize {
         let has_rest = !self.drop_last && self.samples() % self.batch_size >= self.shard.ranks;
         self.samples() / self.batch_size + usize::from(has_rest)
@@ -143,7 +143,7 @@ impl Plan {
         Ok(order)
     }
 
-    /// The places in that order of this shard of a batch.
+    /// The positions in `order` of this rank's part of a batch.
     pub fn places(&self, batch: usize) -> Range<usize> {
         let start = batch * self.batch_size;
         let takes_rest = !self.drop_last && batch + 1 == self.batches();
@@ -152,7 +152,7 @@ impl Plan {
         start + part.start..start + part.end
     }
 
-    /// Why an epoch that was stopped under another plan has another order under this one.
+    /// Why an epoch saved with these settings cannot be resumed under this plan, or `None` if it can.
     fn misfit(&self, samples: usize, batch_size: usize, checksum: Option<u32>) -> Option<String> {
         let (our_samples, our_size) = (self.samples(), self.batch_size);
         Some(if samples != our_samples {
@@ -227,9 +227,9 @@ macro_rules! planning {
         /// Makes batches of samples that are about equally long, so that little of them is padding.
         /// There is a length for each sample.
         ///
-        /// With a shuffle or a sampler, up to 50 batches are sorted together. They come in a random
-        /// order, but for the longest, which is first so that a lack of memory shows at once. With
-        /// neither, all samples are sorted, the longest first.
+        /// With a shuffle or a sampler, the samples of up to 50 batches are sorted together. The batches come in a
+        /// random order, except that the longest comes first so that a lack of memory shows at once. With neither, all
+        /// samples are sorted, the longest first.
         #[track_caller]
         pub fn group_by_length(mut self, lengths: &[usize]) -> $crate::Result<Self> {
             let site = $crate::error::Site::here("group_by_length");

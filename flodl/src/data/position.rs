@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use crate::raw::observe::{self, Event};
 
-/// A place in a loader's endless run of batches. Both count from zero.
+/// How far a loader has got: an epoch, and a batch within it. Both count from zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Position {
@@ -37,7 +37,7 @@ pub(super) struct Cursor(Arc<Mutex<Places>>);
 struct Places {
     /// Where the next epoch starts.
     next: Bookmark,
-    /// That of the latest epoch, while it lasts.
+    /// The bookmark of the latest epoch, while that epoch lasts.
     present: Weak<Mutex<Option<Bookmark>>>,
 }
 

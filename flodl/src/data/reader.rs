@@ -16,7 +16,7 @@ use crate::Result;
 use crate::error::{Site, ensure};
 use crate::raw::{exit, threads};
 
-/// A channel takes the memory for all its places at once.
+/// A cap on the channel's capacity, since a channel allocates all its slots at once.
 const MOST_AHEAD: usize = 1 << 12;
 /// How many records are skipped between two looks at whether the epoch was dropped.
 const SKIPPED_AT_ONCE: usize = 1 << 16;
@@ -27,7 +27,7 @@ pub(super) struct Batching {
     pub batch_size: usize,
     pub shard: Shard,
     pub seed: u64,
-    /// How many records the next is chosen from. One keeps their order.
+    /// The size of the shuffle buffer. A size of 1 keeps the records' order.
     pub buffer: usize,
     pub drop_last: bool,
 }
@@ -69,7 +69,7 @@ impl<D: IterableDataset, B: Batch> Reader<D, B> {
         let Batching { batch_size, shard, drop_last, .. } = self.batching;
         let (mut number, mut used) = (self.start.position.batch, self.start.records);
         let mut records = self.remaining_records(|| !sender.is_closed())?;
-        // A rest with too few records for the ranks goes to the batch before, so that many are read first.
+        // A remainder with fewer records than ranks joins the previous batch, so read `ranks` records ahead.
         let beyond = if drop_last || shard.ranks == 1 { 0 } else { shard.ranks };
         let mut held = Vec::new();
         loop {
@@ -84,7 +84,7 @@ impl<D: IterableDataset, B: Batch> Reader<D, B> {
                     InvalidArgument,
                     "{ranks} ranks cannot each have a part of {count} records"
                 );
-                // An error may be why the records ended, so it is not left out with them.
+                // The leftover records are dropped, but an error among them is reported: it may be why they ended.
                 return held.into_iter().try_for_each(|(index, record)| {
                     record.map(drop).map_err(|error| error.within(format_args!("sample {index}")))
                 });
@@ -101,7 +101,7 @@ impl<D: IterableDataset, B: Batch> Reader<D, B> {
         }
     }
 
-    /// Those of the epoch that were not delivered before it was resumed, in their final order.
+    /// The epoch's records that were not delivered before it was resumed, in their final order.
     fn remaining_records(
         &self,
         is_wanted: impl Fn() -> bool + Copy,
@@ -135,7 +135,7 @@ impl<D: IterableDataset, B: Batch> Reader<D, B> {
     }
 }
 
-/// Whether there were that many.
+/// Skips `count` items, and returns whether there were that many.
 fn skip(items: &mut impl Iterator, mut count: usize, is_wanted: impl Fn() -> bool) -> bool {
     while count > 0 {
         let step = count.min(SKIPPED_AT_ONCE);

@@ -142,8 +142,8 @@ fn count_positive(weights: &[f64], site: Site) -> Result<usize> {
 struct Cumulative {
     /// Where each piece ends. The last is exactly 1.
     ends: Vec<f64>,
-    /// The first piece that reaches each of as many evenly spaced points. A search that starts there
-    /// takes two steps on average, however many pieces there are.
+    /// For each multiple of `1 / ends.len()`, the first piece that reaches that point. A search that starts there takes
+    /// two steps on average, however many pieces there are.
     starts: Vec<usize>,
 }
 

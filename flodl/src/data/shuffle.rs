@@ -19,7 +19,7 @@ impl Draws {
         Self::for_epoch(derive(seed, epoch), 1 << 62)
     }
 
-    /// For a split, which so has nothing in common with the first epochs of the same seed.
+    /// For a random split. The numbers are independent of those of the first epochs with the same seed.
     pub fn for_split(seed: u64) -> Self {
         Self::for_epoch(seed, 1 << 63)
     }

@@ -28,7 +28,7 @@ use crate::{Device, Result, Tensor, TensorGroup};
 #[derive(Debug)]
 pub struct TensorLoader<G> {
     data: Rc<G>,
-    /// The row of each sample, unless every row is one.
+    /// For a subset, the row of each sample. `None` if every row is a sample.
     rows: Option<Rc<[usize]>>,
     plan: Plan,
 }

@@ -39,7 +39,7 @@ impl Settings {
         Self { workers, prefetch: 2, device: None, stream: None }
     }
 
-    /// How many batches may be ordered and not yet delivered.
+    /// How many batches may be requested from the workers and not yet delivered.
     pub fn ahead(&self) -> usize {
         self.workers.saturating_add(self.prefetch)
     }
@@ -71,7 +71,7 @@ pub(super) use worker_setters;
 
 /// One sample to make.
 pub(super) struct Request<I> {
-    /// What errors call it.
+    /// The sample's index, for error messages.
     pub index: usize,
     pub seed: u64,
     /// What it is made from.
@@ -81,7 +81,7 @@ pub(super) struct Request<I> {
 /// One batch to make.
 pub(super) struct Job<I> {
     pub requests: Vec<Request<I>>,
-    /// That of the collation.
+    /// The random seed for collating the batch.
     pub seed: u64,
 }
 
@@ -148,9 +148,9 @@ pub(super) struct Workers<I, B: Batch> {
     pub queue: Queue<I, B>,
     abandoned: Arc<AtomicBool>,
     threads: Vec<JoinHandle<()>>,
-    /// That of the uploads, if the batches go to a GPU.
+    /// The stream for uploads, if the batches go to a GPU.
     stream: Option<CudaStream>,
-    /// Where the loop's stream was when it asked for each of the last few batches.
+    /// Events recorded on the training loop's stream as it asked for each of the last few batches.
     delivered: VecDeque<EventHandle>,
     site: Site,
 }
@@ -176,7 +176,7 @@ impl<I: Send + 'static, B: Batch> Workers<I, B> {
                 (recipe.clone(), inbox.clone(), workers.abandoned.clone());
             let builder = thread::Builder::new().name(format!("flodl-loader-{number}"));
             workers.threads.push(builder.spawn(move || {
-                // The workers are the parallelism; teams of their own would only fight over the cores.
+                // The workers are the parallelism; intra-op threads would only compete with them for the cores.
                 let ready = threads::work_alone(site);
                 while let Ok((job, sender)) = inbox.recv_blocking() {
                     let _running = exit::postpone();

@@ -1,6 +1,6 @@
-//! Before each collective, the ranks compare notes on it, over Gloo.
+//! Before each collective, the ranks exchange a description of the call (a note) over Gloo, and compare them.
 //!
-//! An eager call waits for that. A replay only sends its notes, and they are compared before the rank's next call.
+//! An eager call waits for the comparison. A replay only sends its notes, which are compared before the next call.
 
 use std::rc::Rc;
 
@@ -8,13 +8,13 @@ use super::links::Links;
 use crate::error::{Error, Result, Site, ensure};
 use crate::raw::observe::{self, Event, ReplayHook};
 
-/// A note has a number, the checksum of a description, and as much of that as fits. Its last byte says whether the
-/// rank has launched the collective already.
+/// The bytes of a note: a number, the checksum of the call's description, and as much of the description as fits. The
+/// last byte says whether the rank has launched the collective already.
 const NOTE: usize = 256;
 
 impl Links {
-    /// Checks that all ranks are about to do `what`, and gives each one's `number`. In a step that is being
-    /// recorded it does so whenever that runs instead, and gives none.
+    /// Checks that all ranks are about to do `what`, and returns each rank's `number`. While a step is being recorded,
+    /// the check is deferred to each run of the step, and the result is empty.
     pub fn agree(
         self: &Rc<Self>,
         what: String,
@@ -33,8 +33,8 @@ impl Links {
         }
     }
 
-    /// Compares the notes of earlier replays, and fails if the group is over. Their collectives have been launched, so
-    /// a difference ends it.
+    /// Compares the notes of earlier replays, and fails if the group has ended. The replays' collectives are already
+    /// launched, so a mismatch ends the group.
     pub fn catch_up(&self, site: Site) -> Result<()> {
         let unread = self.origin.unread.take();
         let read = |pending| compare(&self.finish(pending, site)?.to_vec()?, site).map(drop);

@@ -4,29 +4,29 @@ use crate::error::Result;
 use crate::raw::{Layout, Unset, aten};
 use crate::{Parameter, Tensor, TensorOptions};
 
-/// The first is small, so that the network soon has work.
+/// The size limit of the first bucket, which is small so that communication starts early.
 const FIRST_BYTES: usize = 1 << 20;
 /// In elements. Fused optimizers are slower on gradients that are not aligned.
 const ALIGNMENT: usize = 8;
 
-/// Where some parameters' gradients lie. After those comes a number for each, which is not zero if it had
-/// one.
+/// The layout of several parameters' gradients in one vector. The gradients are followed by a used flag for each
+/// parameter, which is nonzero if that parameter had a gradient.
 pub(super) struct Bucket {
     pub options: TensorOptions,
     pub slots: Vec<Slot>,
-    /// The elements before those numbers.
+    /// The number of elements before the used flags.
     length: usize,
 }
 
 pub(super) struct Slot {
     pub parameter: Parameter,
-    /// Its place among the model's.
+    /// The parameter's index among the model's parameters.
     pub index: usize,
     pub layout: Layout,
 }
 
 impl Bucket {
-    /// For the parameters that are not frozen, in the order in which a backward pass is likely to fill them.
+    /// Buckets for the parameters that are not frozen, in the order in which a backward pass is likely to fill them.
     pub fn plan(parameters: &[Parameter], most_bytes: usize) -> Vec<Self> {
         let (mut full, mut open) = (Vec::new(), Vec::<Self>::new());
         for (index, parameter) in parameters.iter().enumerate().rev() {
@@ -60,7 +60,7 @@ impl Bucket {
         self.slots.push(Slot { parameter: parameter.clone(), index, layout });
     }
 
-    /// Flagged as if each parameter had a gradient. Each slot must then be written.
+    /// Allocates the bucket's vector with all used flags set. The caller must then write every slot.
     pub fn vector(&self) -> Result<Tensor> {
         let shape = [self.length + self.slots.len()];
         let TensorOptions { dtype, device } = self.options;

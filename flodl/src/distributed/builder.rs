@@ -55,12 +55,12 @@ impl GroupBuilder {
         timeout: Duration => timeout = timeout.min(LONGEST_TIMEOUT);
         /// This rank's device. Unless set, it is the GPU of its local rank, or the CPU if there is none.
         device: Device => device = Some(device);
-        /// Unless set, it is NCCL if every rank has a GPU of its own.
+        /// The backend for GPU tensors. Unless set, it is NCCL if every rank has a GPU of its own.
         backend: Backend => backend = Some(backend);
         /// Whether some ranks are Python's, in `init_process_group("gloo")`; false unless set.
         ///
-        /// Only the collectives and `barrier` work then, and **nothing compares the ranks' calls**: as in PyTorch,
-        /// one of another size aborts the process.
+        /// Only the collectives and `barrier` work then, and **nothing compares the ranks' calls**: as in PyTorch, a
+        /// collective whose size differs among ranks aborts the process.
         python_ranks: bool;
     }
 

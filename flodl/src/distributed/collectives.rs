@@ -10,14 +10,14 @@ use crate::{DType, Reduce, Tensor, cuda, is_grad_enabled};
 
 /// # Collectives
 ///
-/// Each gives a new tensor on its argument's device, and leaves that as it is. None has a gradient, so
-/// `detach` a tensor that requires one.
+/// Each collective returns a new tensor on its argument's device, and leaves the argument unchanged. None is
+/// differentiable, so `detach` a tensor that requires a gradient.
 ///
-/// With NCCL, one on the group's GPU is ordered on the current stream, and works in a
-/// [`CompiledStep`](crate::CompiledStep). The host then waits only for the other hosts to make the same
-/// call. Otherwise it waits for the result.
+/// With NCCL, a collective on the group's GPU is queued on the current stream, and works in a
+/// [`CompiledStep`](crate::CompiledStep). The host then waits only for the other hosts to make the same call. Otherwise
+/// the host waits for the result.
 impl Group {
-    /// All ranks' tensors, combined element by element. `bool` and `i16` cannot be.
+    /// All ranks' tensors, combined element by element. `bool` and `i16` are not supported.
     #[track_caller]
     pub fn all_reduce(&self, tensor: &Tensor, how: Reduce) -> Result<Tensor> {
         self.reduce(tensor, how, false, Site::here("all_reduce"))
@@ -29,7 +29,7 @@ impl Group {
         self.reduce(tensor, how, true, Site::here("reduce_scatter"))
     }
 
-    /// The tensor of the rank `root`. The others' only give the shape, the dtype and the device.
+    /// The tensor of the rank `root`. On the other ranks, `tensor` only gives the shape, the dtype and the device.
     #[track_caller]
     pub fn broadcast(&self, tensor: &Tensor, root: usize) -> Result<Tensor> {
         let (site, size) = (Site::here("broadcast"), self.size());
@@ -71,7 +71,7 @@ impl Group {
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
         let site = Site::here("barrier");
-        // If a replay had no partner, the GPU would never finish.
+        // Checks earlier replays first: if other ranks did not match their collectives, the GPU would never finish.
         self.links.iter().try_for_each(|links| links.catch_up(site))?;
         if self.device.is_cuda() {
             cuda::synchronize(self.device)?;
@@ -97,7 +97,7 @@ impl Group {
 
     fn reduce(&self, tensor: &Tensor, how: Reduce, scatters: bool, site: Site) -> Result<Tensor> {
         let (dtype, size, mut shape) = (tensor.dtype(), self.size(), tensor.shape());
-        // Gloo's own only does the same, and cannot be waited for in short spells.
+        // Gloo's reduce-scatter is also just an all-reduce and a slice, and cannot be waited for with short timeouts.
         let cuts_here = scatters && !self.uses_nccl_for(tensor);
         let plan = |own: Tensor| {
             let combine = combination(how, dtype, site)?;

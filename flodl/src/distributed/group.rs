@@ -1,4 +1,4 @@
-//! The group, and what its ranks tell each other in words.
+//! The process group, and the exchange of counts, texts and errors among its ranks.
 
 use std::fmt;
 use std::panic::AssertUnwindSafe;
@@ -13,8 +13,9 @@ use crate::{DType, Device, Reduce, Tensor, TensorOptions};
 
 /// The processes that train together, as one of them sees it. It is cheap to clone.
 ///
-/// Every rank must call the same collectives in the same order. If they differ, each gets an error and,
-/// except in a replay, the group goes on. If a rank fails, each gets an error that names it, and so does every later call.
+/// Every rank must call the same collectives in the same order. If the calls differ, each rank gets an error, and the
+/// group stays usable unless that happened in a compiled step's replay. If a rank fails, every other rank gets an error
+/// that names it, from that call and all later ones.
 #[derive(Clone)]
 pub struct Group {
     pub(super) local_rank: usize,
@@ -30,7 +31,7 @@ impl Group {
         Self::builder().join()
     }
 
-    /// Starts from those settings.
+    /// A builder with the default settings.
     pub fn builder() -> GroupBuilder {
         GroupBuilder::default()
     }
@@ -46,7 +47,7 @@ impl Group {
         self.links.as_ref().map_or(1, |links| links.size)
     }
 
-    /// Its number among the ranks on this machine.
+    /// This process's number among the ranks on this machine.
     pub fn local_rank(&self) -> usize {
         self.local_rank
     }
@@ -120,7 +121,7 @@ impl Group {
         Ok(lengths.iter().enumerate().map(text).collect())
     }
 
-    /// Makes one rank's error that of all.
+    /// Fails on every rank if `outcome` is an error on any rank.
     pub(super) fn share<T>(&self, outcome: Result<T>, site: Site) -> Result<T> {
         let own = outcome.as_ref().err().map(|error| format!(": {}", error.message()));
         let failures = self.gather_texts(site.op, &own.unwrap_or_default(), site);

@@ -19,9 +19,9 @@ const GRACE: Duration = Duration::from_secs(3);
 /// More on one machine is surely a mistake.
 const MOST_RANKS: usize = 1024;
 
-/// Runs `command` as each of `ranks` processes, and waits for them. If one fails, it stops the others and
-/// the error names it. They also end if this process does. It passes Ctrl-C and SIGTERM on to them, as SIGTERM,
-/// and goes on waiting, so that ranks with a [`StopSignal`] can save.
+/// Runs `command` as each of `ranks` processes, and waits for them. If a rank fails, the others are stopped and the
+/// error names the failed rank. The ranks also end if this process does. Ctrl-C and SIGTERM are forwarded to them as
+/// SIGTERM while the wait goes on, so that ranks with a [`StopSignal`] can save.
 ///
 /// All connections are on the loopback interface. The machine's cores are divided among the ranks, unless
 /// `OMP_NUM_THREADS` is set. With `FLODL_SHARE_GPUS=1`, ranks that share a GPU use NCCL over sockets, which is slow and
@@ -96,7 +96,7 @@ pub fn launch(ranks: usize, mut command: Command) -> Result<()> {
     failure.map_or(Ok(()), |(message, _)| Err(site.error(ErrorKind::Distributed, message)))
 }
 
-/// As the command will find it.
+/// The value of an environment variable as `command` will see it.
 fn variable(command: &Command, name: &str) -> Option<OsString> {
     let own = command.get_envs().find(|(key, _)| *key == name);
     own.map_or_else(|| env::var_os(name), |(_, value)| value.map(OsString::from))

@@ -1,7 +1,7 @@
 //! A rank's connections, and the guards around c10d.
 //!
-//! c10d aborts or gives garbage if the ranks' calls differ. So each comes after an `agreement`.
-//! Its threads only ever get tensors that nothing else holds.
+//! c10d aborts or gives garbage if the ranks' calls differ, so the ranks compare each call first (`agreement`). c10d's
+//! threads only ever get tensors that nothing else holds.
 
 use std::cell::{Cell, RefCell};
 use std::io::{self, Write};
@@ -17,7 +17,7 @@ use crate::raw::c10d::{Backend, Collective, Store, Work};
 use crate::raw::observe;
 use crate::{Device, Tensor, cuda};
 
-/// How often a wait looks for a verdict.
+/// How often a wait for a collective checks whether the monitor has found a failure.
 const POLL: Duration = Duration::from_millis(50);
 
 pub(super) struct Links {
@@ -25,31 +25,32 @@ pub(super) struct Links {
     pub size: usize,
     pub gloo: Arc<Backend>,
     pub nccl: Option<(Arc<Backend>, Device)>,
-    /// None among Python's ranks, which have neither pulses nor notes.
+    /// `None` in a group with Python ranks, which send no heartbeats and do not compare calls.
     pub monitor: Option<Rc<Monitor>>,
     pub origin: Origin,
     /// The group that it was split from.
     pub parent: Option<Rc<Links>>,
 }
 
-/// What a group is connected from, and so a subgroup too.
+/// What is needed to connect a group or a subgroup of it.
 #[derive(Clone)]
 pub(super) struct Origin {
     pub store: Arc<Store>,
-    /// Of this group's keys in the store.
+    /// The prefix of this group's keys in the store.
     pub prefix: String,
     pub own_address: Option<IpAddr>,
     pub timeout: Duration,
     /// How often this group has been split.
     pub splits: Cell<usize>,
     pub nccl: Communicators,
-    /// Those of all subgroups. They stay open until all ranks leave, since closing one may lose what it has sent.
+    /// The Gloo backends of all subgroups. They stay open until all ranks leave, since closing one may lose data that
+    /// it has sent.
     pub gloo: Rc<RefCell<Vec<Arc<Backend>>>>,
-    /// The notes of replays, in any of those groups, that have been sent and not yet compared.
+    /// The call descriptions that replays have sent, in the group or any subgroup, and that are not yet compared.
     pub unread: Rc<RefCell<Vec<Pending>>>,
 }
 
-/// NCCL's, of a group and of all its subgroups.
+/// The NCCL communicators of a group and of all its subgroups.
 #[derive(Clone, Default)]
 pub(super) struct Communicators(Arc<Mutex<Vec<Weak<Backend>>>>);
 
@@ -92,7 +93,7 @@ impl Links {
         monitor.verdict().map_or(Ok(()), |verdict| Err(Self::ended(verdict, site)))
     }
 
-    /// For an error of c10d's.
+    /// Replaces an error from c10d with the monitor's diagnosis of its cause.
     fn diagnose(&self, error: &Error, site: Site) -> Error {
         let monitor = self.monitor.as_ref();
         Self::ended(
@@ -110,7 +111,8 @@ impl Links {
         }
     }
 
-    /// Both are vectors that nothing else holds. They are the same one for a collective that works in place.
+    /// Starts a collective. `input` and `output` are vectors that nothing else holds, and are the same tensor for a
+    /// collective that works in place.
     pub fn start(
         &self,
         collective: Collective,
@@ -136,7 +138,7 @@ impl Links {
                 } else {
                     input.to(Device::Cpu)?
                 };
-                // The counts tell who is behind, so only those that all ranks share go into them.
+                // Ranks compare these counts to find who is behind, so a subgroup's collectives are not counted.
                 self.monitor
                     .iter()
                     .filter(|_| self.parent.is_none())
@@ -190,7 +192,7 @@ impl Drop for Links {
         let was_replaying = !self.origin.unread.borrow().is_empty();
         let outcome = self.catch_up(site);
         if let Some(error) = outcome.as_ref().err().filter(|_| was_replaying) {
-            // No later call is left to return it.
+            // No later call is left to return the error, so it is printed.
             let _ = writeln!(io::stderr(), "flodl: the last step failed: {}", error.message());
         }
         let is_alive = outcome.is_ok();
@@ -198,10 +200,10 @@ impl Drop for Links {
         let is_idle = nccl.is_some_and(|&(_, device)| cuda::synchronize(device).is_ok());
         let all_have_left =
             self.parent.is_some() || self.monitor.as_deref().is_some_and(Monitor::leave);
-        // An orderly end waits for the other ranks' own.
+        // A graceful NCCL shutdown waits for the other ranks' shutdowns, so abort unless all have left.
         let _ = nccl.map(|(nccl, _)| nccl.stop(!(is_idle && all_have_left), site));
         if !is_alive {
-            // They would wait for work that can never finish.
+            // Leaks the backends, whose destructors would wait for work that can never finish.
             mem::forget((self.gloo.clone(), self.nccl.clone(), self.origin.gloo.clone()));
         }
     }

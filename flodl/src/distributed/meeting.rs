@@ -20,7 +20,7 @@ pub(super) struct Meeting {
     pub place: Place,
     pub timeout: Duration,
     pub store: Arc<Store>,
-    /// Of this group's keys. A launcher's store outlives groups, and restarts.
+    /// The prefix of this group's keys, since a launcher's store outlives both groups and restarts.
     pub prefix: String,
     /// Where the other ranks can reach this one, if that is known.
     pub own_address: Option<IpAddr>,
@@ -52,7 +52,7 @@ impl Meeting {
             })
         };
         let listener = place.holds_store().then(listen).transpose()?;
-        // Behind NAT, it may not reach itself as the others do.
+        // Behind NAT, rank 0 may be unable to reach itself at the address that the other ranks use.
         let addresses = listen_at.map_or(addresses, |own| vec![SocketAddr::new(own, port)]);
         let (own, theirs) = reach(&addresses, timeout).map_err(|error| {
             failed(&format!("{} was not there within {timeout:?}", place.holder()), error)
@@ -87,8 +87,9 @@ impl Meeting {
         self.store.get(&format!("{}/{key}", self.prefix), self.site)
     }
 
-    /// Moves to keys that no earlier attempt has used, and says whether it has. torchrun's store outlives restarts, and
-    /// its agents count those differently. So each rank asks rank 0 for its token, under a new one of its own.
+    /// Moves to a key prefix that no earlier attempt has used; false if rank 0 does not answer in time. torchrun's
+    /// store outlives restarts, and its agents disagree on the restart count. So rank 0's random token names the
+    /// attempt, and each other rank asks for it under a fresh token of its own.
     fn find_attempt(&mut self, token: &str) -> Result<bool> {
         let (start, mut attempt) = (Instant::now(), token.to_owned());
         if self.place.rank > 0 {
@@ -107,7 +108,7 @@ impl Meeting {
         Ok(true)
     }
 
-    /// Rank 0's side of that, for one other rank. An earlier attempt's question does no harm.
+    /// Rank 0's reply to one rank's `find_attempt`. Replying to a request from an earlier attempt does no harm.
     fn answer(&self, rank: usize) -> Result<()> {
         let (lobby, attempt) = self.prefix.rsplit_once('/').unwrap_or_default();
         let token = self.store.get(&format!("{lobby}/asks/{rank}"), self.site)?;
@@ -164,7 +165,7 @@ impl Meeting {
             format!("{} went away while the ranks were joining", self.place.holder())
         });
         if !refusal.is_empty() && self.place.holds_store() {
-            // So that the others can read it.
+            // Keeps the store alive so that the other ranks can read the refusal.
             thread::sleep(25 * POLL);
         }
         ensure!(refusal.is_empty(), site, Distributed, "{refusal}");
@@ -172,7 +173,7 @@ impl Meeting {
     }
 }
 
-/// The two ends of a connection, once something listens.
+/// Retries until one of `addresses` accepts a connection, and returns the local IP and that address.
 fn reach(addresses: &[SocketAddr], timeout: Duration) -> io::Result<(IpAddr, SocketAddr)> {
     let (start, mut failure) = (Instant::now(), io::ErrorKind::TimedOut.into());
     for address in addresses.iter().cycle() {

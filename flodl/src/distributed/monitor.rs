@@ -1,7 +1,7 @@
 //! A thread that finds out which rank has failed, and tells all the others.
 //!
-//! Each rank writes a pulse to the store: a count of its beats, and one of the collectives that it has
-//! begun. Whoever first knows of a failure writes a verdict there, which ends the group.
+//! Each rank writes a heartbeat (`Pulse`) to the store: how many beats it has sent, and how many collectives it has
+//! begun. The first rank to detect a failure writes its cause there (the verdict), which ends the group.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -15,11 +15,11 @@ use crate::error::Result;
 use crate::raw::exit;
 
 const BEAT: Duration = Duration::from_millis(200);
-/// For how many beats a rank is listened to before it counts as silent.
+/// How many heartbeat intervals a rank may miss before it counts as silent.
 const HEARING: u32 = 5;
-/// If the thread has not answered by then, the store is holding it up.
+/// How long to wait for the monitor thread's answer before concluding that the store is unresponsive.
 const PATIENCE: Duration = Duration::from_secs(4);
-/// In a pulse, in place of the count of beats.
+/// Written in place of the heartbeat count by a rank that has left the group.
 const LEFT: &str = "left";
 
 enum Request {
@@ -39,7 +39,7 @@ struct Shared {
 pub(super) struct Monitor {
     shared: Arc<Shared>,
     requests: Sender<Request>,
-    /// Nothing is sent. The thread hangs up once it has a verdict, or has left.
+    /// Carries no messages. It disconnects once the monitor thread has a verdict, or has left the group.
     finished: Receiver<()>,
     holder: String,
 }
@@ -58,7 +58,7 @@ impl Monitor {
             let Watcher { meeting, shared, .. } = watcher;
             if let Some(verdict) = verdict {
                 if meeting.place.holds_store() {
-                    // So that the others can read it before this process exits.
+                    // Keeps the store alive so that the other ranks can read the verdict before this process exits.
                     thread::sleep(3 * BEAT);
                 }
                 let _running = exit::postpone();
@@ -126,8 +126,8 @@ struct Pulse {
 }
 
 impl Watcher {
-    /// The verdict, or none on leaving. Each rank listens to the next, since a host that waits for its
-    /// GPU is in no collective that could fail.
+    /// Returns the verdict, or `None` when this rank leaves. Each rank watches the next rank's heartbeat, since a host
+    /// that is waiting for its GPU is in no collective that could report a failure.
     fn watch(&mut self, inbox: &Receiver<Request>) -> Result<Option<String>> {
         let (place, timeout) = (&self.meeting.place, self.meeting.timeout);
         let next = (place.rank + 1) % place.size;
@@ -175,7 +175,7 @@ impl Watcher {
         (0..self.meeting.place.size).map(|rank| self.pulse_of(rank)).collect()
     }
 
-    /// Gives the verdict, if there is one.
+    /// Writes a heartbeat, and returns the verdict if any rank has written one.
     fn beat(&mut self) -> Result<Option<String>> {
         let _running = exit::postpone();
         self.beats += 1;

@@ -47,14 +47,14 @@ impl DataParallel {
         self.average(Some(loss).filter(|_| samples > 0), samples, None, site)
     }
 
-    /// The same for gradients that are complete, such as those of [`accumulate`](crate::optim::accumulate).
+    /// Like `backward`, for gradients that are already computed, such as by [`accumulate`](crate::optim::accumulate).
     #[track_caller]
     pub fn average_gradients(&self, samples: usize) -> Result<()> {
         self.average(None, samples, None, Site::here("DataParallel::average_gradients"))
     }
 
-    /// Likewise, where this rank's weight is one number on the model's device, such as a count of tokens. It may
-    /// change between the replays of a compiled step, as `samples` may not.
+    /// Like `average_gradients`, but this rank's weight is a one-element tensor on the model's device, such as a count
+    /// of tokens. Unlike `samples`, the weight may change between the replays of a compiled step.
     #[track_caller]
     pub fn average_gradients_by(&self, weight: &Tensor) -> Result<()> {
         let weight = weight.detach().and_then(|own| own.to_dtype(DType::F64)?.reshape(&[]))?;
@@ -81,7 +81,7 @@ impl DataParallel {
             site,
         )?);
 
-        // From here on, the other ranks count on this one.
+        // From here on, the other ranks wait for this rank's buckets, so a failure must end the group.
         let on_panic = OnDrop(|| links.give_up("its backward pass panicked"));
         let outcome = Round::run(links.clone(), buckets, share, loss, site);
         on_panic.cancel();
@@ -89,7 +89,7 @@ impl DataParallel {
     }
 }
 
-/// It differs if anything about the buckets does.
+/// A description for the ranks to compare, with a checksum of the buckets' layout.
 fn describe(buckets: &[Bucket], links: &Links) -> String {
     let (mut sum, mut count) = (flate2::Crc::new(), 0);
     for bucket in buckets {

@@ -9,7 +9,7 @@ use crate::error::{ErrorKind, Result, Site, ensure};
 pub(super) const LAUNCHER_HOLDS_STORE: &str = "TORCHELASTIC_USE_AGENT_STORE";
 const MOST_RANKS: usize = 1 << 20;
 
-/// For the rank, the world's size and the local rank: torchrun's, and those of a step of `srun`.
+/// The environment variables for the rank, the world size and the local rank: torchrun's, then `srun`'s.
 const NAMES: [[&str; 3]; 2] = [
     ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
     ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"],

@@ -18,9 +18,9 @@ pub(super) const SUM: Collective = Collective::AllReduce(Combine::Sum);
 pub(super) struct Round {
     links: Rc<Links>,
     parcels: Vec<Parcel>,
-    /// Those of the first parcels.
+    /// The all-reduces started so far, one for each of the leading `parcels`.
     sent: Vec<Pending>,
-    /// This rank's part of all samples.
+    /// This rank's fraction of all ranks' samples, by which its gradients are weighted.
     share: Tensor,
     site: Site,
 }
@@ -31,7 +31,7 @@ struct Parcel {
     is_packed: Vec<bool>,
     unpacked: usize,
     lacks_some: bool,
-    /// Those that have written to it.
+    /// The streams that have written to `vector`.
     streams: Vec<CudaStream>,
 }
 
@@ -121,13 +121,13 @@ impl Round {
         Ok(())
     }
 
-    /// The gradients become views of the sums, once all of those are there.
+    /// Waits for all the all-reduces, and then sets each gradient to a view of its bucket's sum.
     fn deliver(&mut self) -> Result<()> {
         let sums = self.sent.drain(..).map(|pending| self.links.finish(pending, self.site));
         let sums = sums.collect::<Result<Vec<_>>>()?;
         for (Parcel { bucket, lacks_some, .. }, sum) in self.parcels.iter().zip(sums) {
             let sum = cast(&sum, bucket.options.dtype)?;
-            // Reading them makes the host wait for the GPU, so only a rank that needs to does.
+            // Reading the used flags makes the host wait for the GPU, so only a rank that lacked a gradient does.
             let were_used =
                 lacks_some.then(|| bucket.used_flags(&sum)?.ne(0)?.to_vec::<bool>()).transpose()?;
             for (at, slot) in bucket.slots.iter().enumerate() {

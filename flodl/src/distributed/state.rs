@@ -13,7 +13,7 @@ use crate::error::{ErrorKind, Result, Site};
 use crate::resume::{self, Entries, Weights};
 use crate::{DType, Device, Module, Reduce, Tensor, manual_seed, no_grad};
 
-/// The keys of a run's default generators start with the first, and those of all ranks' with the second.
+/// Key prefixes: for one process's default generators, and for the generators of all ranks stacked together.
 const GENERATORS: [&str; 2] = ["flodl.generator.", "flodl.generator.ranks."];
 
 /// # Models and checkpoints
@@ -55,7 +55,7 @@ impl Group {
         self.store(saver, state, true, site).map_err(|error| error.at(site))
     }
 
-    /// Likewise, as [`Saver::save_in_background`] does it. A run with shards is saved before this returns.
+    /// Like `save`, in the manner of [`Saver::save_in_background`]. A run with shards is saved before this returns.
     #[track_caller]
     pub fn save_in_background(
         &self,
@@ -73,7 +73,7 @@ impl Group {
         waits: bool,
         site: Site,
     ) -> Result<()> {
-        // A rank that fails ends the others' kernels half done, and what those leave must not be saved.
+        // A failed rank aborts the other ranks' kernels midway, and their partial results must not be saved.
         self.barrier()?;
         let own = Tensor::zeros(&[], self.device.into())
             .and_then(|mut anchor| resume::snapshot(&mut anchor, site));
@@ -98,7 +98,7 @@ impl Group {
         self.share(if self.rank() == 0 { write() } else { Ok(()) }, site)
     }
 
-    /// Each rank writes its part. The result is all else, with a listing of those.
+    /// Writes this rank's shards to its own file. Returns the unsharded entries, plus a listing of all ranks' files.
     fn store_shards(
         &self,
         path: &Path,
@@ -132,8 +132,8 @@ impl Group {
             .map(|()| entries)
     }
 
-    /// Like [`Saver::resume`], with any number of ranks. Each gets back its own default generators; one
-    /// that the saved run did not have gets a new seed.
+    /// Like [`Saver::resume`], with any number of ranks. Each rank gets back its own default generators; a rank that
+    /// the saved run did not have gets a new seed.
     #[track_caller]
     pub fn resume(&self, saver: &mut Saver, state: &mut (impl Resumable + ?Sized)) -> Result<bool> {
         let site = Site::here("Group::resume");
@@ -182,7 +182,7 @@ impl Group {
         Ok(self.all_reduce(&own, Reduce::Sum)?.item::<i32>()? > 0)
     }
 
-    /// Rank 0's.
+    /// Gives every rank the entries of rank 0.
     fn broadcast_entries(&self, mut own: Entries, site: Site) -> Result<Entries> {
         type Contents = Vec<(String, i32, Vec<usize>)>;
         if self.links.is_none() {

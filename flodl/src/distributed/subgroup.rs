@@ -14,9 +14,9 @@ use crate::{Module, Reduce, Tensor};
 impl Group {
     /// The group of the ranks that give the same `color`, in their present order. All ranks call this.
     ///
-    /// With eight ranks on each machine, `group.split(group.rank() / 8)` is a machine's, and
-    /// `group.split(group.rank() % 8)` has one rank of each. A rank that fails ends all groups, and errors name it
-    /// by its first number. The connections stay open as long as the first group's.
+    /// With eight ranks on each machine, `group.split(group.rank() / 8)` has the ranks of one machine, and
+    /// `group.split(group.rank() % 8)` has one rank from each machine. A rank that fails ends all groups, and errors
+    /// name it by its rank in the root group. A subgroup's connections stay open as long as the root group's.
     #[doc(alias = "new_group")]
     #[track_caller]
     pub fn split(&self, color: usize) -> Result<Self> {
@@ -58,12 +58,12 @@ impl Group {
     /// Has the model's batch norms train on the statistics of all ranks' samples together, as PyTorch's
     /// `SyncBatchNorm` does. All ranks call this, before any sharding.
     ///
-    /// The gradients are those of one process if each rank gives `backward` the size of its batch as its `samples`,
-    /// or the same multiple of that. Each must have a sample.
+    /// The gradients equal those of single-process training if every rank passes its batch size, or the same multiple
+    /// of it, to `backward` as `samples`. Each rank must have at least one sample.
     #[doc(alias = "SyncBatchNorm")]
     #[track_caller]
     pub fn synchronize_batch_norms(&self, model: &(impl Module + ?Sized)) -> Result<()> {
-        // Its collectives come between those of the gradients, in an order that may differ among ranks.
+        // A separate group, since the norms' collectives interleave with the gradients' differently on each rank.
         let count = synchronize_batch_norms(model, &self.split(0)?.as_ranks());
         let site = Site::here("synchronize_batch_norms");
         ensure!(

@@ -10,7 +10,7 @@ use crate::raw::aten;
 use crate::raw::c10d::{Collective, Combine};
 use crate::{DType, Tensor};
 
-/// Each starts from a real vector on the group's device, which nothing else holds.
+/// A collective in flight. Its input is a vector of real numbers on the group's device, which nothing else holds.
 pub(super) enum Transfer {
     Done(Tensor),
     UnderWay {
@@ -38,7 +38,7 @@ impl Transfer {
         let Some(links) = group.links.clone() else { return Ok(Self::Done(own)) };
         group.agree_on(&format!("summing {what}, {}", describe(&own)), site)?;
         let (dtype, needs_sum) = (own.dtype(), !group.uses_nccl());
-        // Gloo's own is an all-reduce, which sends twice as much.
+        // Gloo's reduce-scatter is an all-reduce, which sends twice as much as this all-to-all.
         let pending = if needs_sum {
             let bytes = cast(&own, DType::U8)?;
             links.start(Collective::AllToAll, &bytes, &unwritten(bytes.numel(), &bytes)?, site)
@@ -61,7 +61,7 @@ impl Transfer {
     }
 }
 
-/// For a collective that writes all of it.
+/// An uninitialised vector, for a collective that writes every element.
 fn unwritten(length: usize, like: &Tensor) -> Result<Tensor> {
     aten!("new_empty", *like, [length])
 }

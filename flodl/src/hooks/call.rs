@@ -10,7 +10,7 @@ use crate::module::tree::{Tree, id_of};
 use crate::raw::observe::{self, Event};
 use crate::tensor::{Tensor, TensorGroup};
 
-/// It is empty, and costs one read of a flag, unless a model on this thread is watched.
+/// One call of a hookable method. Unless a model on this thread is watched, it is empty and costs one read of a flag.
 #[allow(missing_debug_implementations)]
 pub struct Call(Option<Box<Watched>>);
 
@@ -42,7 +42,7 @@ impl Call {
         self.0.as_deref().and_then(replaced).unwrap_or(given)
     }
 
-    /// Likewise, for one that is passed by value.
+    /// Like `input`, for an argument that is passed by value.
     #[inline]
     pub fn owned_input(&self, argument: usize, given: Tensor) -> Tensor {
         if self.0.is_none() { given } else { self.input(argument, &given).clone() }

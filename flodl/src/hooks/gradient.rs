@@ -8,8 +8,8 @@ use crate::is_grad_enabled;
 use crate::raw::aten;
 use crate::tensor::Tensor;
 
-/// A listener that puts `hook` on each tensor that requires a gradient. The hook goes with the listener,
-/// though a backward pass may still be to come.
+/// A listener that puts `hook` on each tensor that requires a gradient. Dropping the listener disables the hook, even
+/// for a backward pass that is still to come.
 pub(crate) fn listener(
     moment: Moment,
     hook: impl Fn(&str, usize, &Tensor) -> Result<Option<Tensor>> + 'static,
@@ -34,8 +34,8 @@ pub(crate) fn listener(
     })
 }
 
-/// A hook on a leaf would stay, one on an input would see other users' gradients too, and one on a view
-/// is lost if that is changed in place. So these are copied.
+/// Copies an output that is a leaf, an input or a view. A hook on a leaf would outlive the call, a hook on an input
+/// would see other users' gradients too, and a hook on a view is lost if the view is changed in place.
 fn own_result(output: &Tensor, inputs: &[Tensor]) -> Result<Tensor> {
     let is_input = inputs.iter().any(|input| input.0.id() == output.0.id());
     if is_input || output.is_leaf() || output.0.view_base().is_some() {

@@ -45,7 +45,7 @@ pub struct Hooks<'model> {
 }
 
 impl<'model> Hooks<'model> {
-    /// No hooks yet.
+    /// An empty set of hooks on `model`.
     pub fn new<M: Module + ?Sized>(model: &'model M) -> Self {
         let watch = Watch::new(model);
         let mut by_path = Vec::from_iter(0..watch.tree.nodes.len());
@@ -88,7 +88,7 @@ impl<'model> Hooks<'model> {
         self.add(path, Moment::After, listen, Site::here("on_output_gradient"))
     }
 
-    /// Likewise, with the gradient that the module passes on to each input that requires one.
+    /// Like `on_output_gradient`, with the gradient that the module passes on to each input that requires one.
     #[track_caller]
     pub fn on_input_gradient(
         &self,
@@ -105,7 +105,7 @@ impl<'model> Hooks<'model> {
         let captured = Captured { path: path.to_owned(), outputs: Rc::default() };
         let kept = Rc::downgrade(&captured.outputs);
         let listen = Rc::new(move |path: &str, _: &[Tensor], outputs: &mut [Tensor]| {
-            // In a backward pass, it is an activation checkpoint that calls the module again.
+            // During a backward pass, the call is an activation checkpoint's recomputation.
             if let (Some(kept), Some(output)) = (kept.upgrade(), outputs.first())
                 && !Pass::is_running()
             {

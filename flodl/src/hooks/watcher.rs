@@ -26,7 +26,7 @@ pub(super) fn all() -> Vec<Rc<Watcher>> {
     WATCHERS.with_borrow(Clone::clone)
 }
 
-/// It is the same whenever this thread has hooks on the same modules, and zero for none.
+/// A value that is the same whenever this thread has hooks on the same modules, and zero with no hooks.
 pub(crate) fn fingerprint() -> u64 {
     if !is_any() {
         return 0;
@@ -53,7 +53,7 @@ struct Listener {
 #[derive(Default)]
 struct NodeState {
     listeners: RefCell<Vec<Listener>>,
-    /// The user has asked for it by its path, and has not been told that its hooks do not run.
+    /// The user has hooked this module by its path, and it has neither run nor been reported as missed.
     is_awaited: Cell<bool>,
 }
 
@@ -117,7 +117,7 @@ impl Watcher {
         self.fingerprint.set(self.fingerprint.get().wrapping_add(hasher.finish()));
     }
 
-    /// The user is to be told if this node is passed over.
+    /// Arranges a notice to the user if this node's hooks are bypassed.
     pub fn await_call(&self, node: usize) {
         self.states[node].is_awaited.set(true);
     }

@@ -90,8 +90,8 @@ impl<L: Clone> Ordering<L> {
         self.buffers.remove(&buffer);
     }
 
-    /// Takes in an operation, unless it races. Then nothing changes, and the error has the position
-    /// of the access at fault and the earlier one.
+    /// Records an operation's accesses, unless one races. Then nothing changes, and the error has the index of the
+    /// racing access and the earlier access that it races with.
     pub fn run(
         &mut self,
         stream: usize,
@@ -113,7 +113,7 @@ impl<L: Clone> Ordering<L> {
         clock.0[stream] += 1;
         for access in accesses {
             let pasts = self.buffers.entry(access.buffer).or_default();
-            // Whatever would race with one of these would race with the new access too.
+            // Drops past accesses that are finished, or whose every race would be a race with the new access too.
             pasts.retain(|past| {
                 let superseded = clock.follows(past)
                     && (access.writes || !past.access.writes)

@@ -109,8 +109,8 @@ impl Member<'_> {
     pub fn gloo(self, address: Option<IpAddr>, site: Site) -> Result<Backend> {
         let address = c_text(&address.map(|address| address.to_string()).unwrap_or_default());
         let connect = || {
-            // Gloo's threads inherit this. Its reader spins while its writer holds a lock, so with few cores,
-            // one that displaces the other costs a whole time slice.
+            // Gloo's threads inherit this scheduling policy. Gloo's reader spins while its writer holds a lock, so with
+            // few cores, a reader that preempts the writer wastes a whole time slice.
             sys::wake_without_preempting();
             // SAFETY: all that it points to is alive.
             self.join(|member, out| unsafe {
@@ -171,8 +171,8 @@ unsafe impl Send for Backend {}
 unsafe impl Sync for Backend {}
 
 impl Backend {
-    /// Both must be contiguous, and alike on every rank. Other threads use them until the work is done,
-    /// so nothing else may.
+    /// Starts a collective. Its input and output must be contiguous, and alike on every rank. c10d's threads use them
+    /// until the work is done, so nothing else may.
     pub fn start(
         &self,
         collective: Collective,
@@ -211,7 +211,7 @@ impl Backend {
         unsafe { (loaded().backend_has_failed)(self.0) }
     }
 
-    /// `at_once` gives up the work that is under way. NCCL's returns only once no graph refers to it.
+    /// Shuts the backend down; `at_once` aborts work in flight. With NCCL it returns only once no graph refers to it.
     pub fn stop(&self, at_once: bool, site: Site) -> Result<()> {
         // SAFETY: the backend is alive.
         unsafe { check((loaded().backend_stop)(self.0, at_once), site) }

@@ -52,9 +52,9 @@ pub(super) fn export(closure: Closure) -> flodl_closure {
 }
 
 impl Handle {
-    /// Has `hook` called after each node of this tensor's history whose number is `first` or more. It is given
-    /// the gradients that the node gave and then those that it got, and has a result for each of the former,
-    /// which is not used.
+    /// Has `hook` called after each node of this tensor's history whose number is `first` or more. The hook is given
+    /// the gradients that the node produced, then the gradients that the node received. It has a result slot for each
+    /// produced gradient, which is ignored.
     pub fn hook_nodes(&self, first: u64, hook: Closure, site: Site) -> Result<()> {
         // SAFETY: the tensor is alive.
         unsafe { check((loaded().hook_nodes)(self.as_ptr(), first, &export(hook)), site) }
@@ -82,7 +82,7 @@ impl Handle {
     }
 }
 
-/// The outputs, now with `backward` in their history. That is given their gradients and then the
+/// Returns the outputs with `backward` as their autograd node. `backward` is given the outputs' gradients and then the
 /// saved tensors, and has a result for each input.
 pub fn record_function(
     [inputs, outputs, saved]: [&[Handle]; 3],

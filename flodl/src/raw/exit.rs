@@ -1,7 +1,7 @@
 //! Keeps threads out of libtorch and CUDA while the process tears them down.
 //!
-//! flodl's own threads wait at a gate between jobs. A user's thread may be anywhere inside libtorch,
-//! so while one that has used it lives, an exit leaves the teardown out.
+//! flodl's own threads hold a read lock (`GATE`) during each job, and an exit takes the write lock. A user's thread may
+//! be anywhere inside libtorch, so while a user's thread that has used libtorch lives, an exit skips the teardown.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
@@ -27,7 +27,7 @@ pub fn postpone() -> RwLockReadGuard<'static, ()> {
     GATE.read()
 }
 
-/// Makes an exit close the gate before it destroys any of libtorch's or CUDA's present state.
+/// Makes an exit lock `GATE` before it destroys any state that libtorch or CUDA has created so far.
 pub fn guard_present_state() {
     extern "C" fn handler() {
         close_gate();
@@ -35,7 +35,7 @@ pub fn guard_present_state() {
     flodl_sys::at_exit(handler);
 }
 
-/// Whether all of flodl's threads came to the gate in time.
+/// Locks `GATE` for good, and returns whether all of flodl's threads finished their jobs in time.
 fn close_gate() -> bool {
     static IS_CLOSED: OnceLock<bool> = OnceLock::new();
     *IS_CLOSED.get_or_init(|| GATE.try_write_for(PATIENCE).map(std::mem::forget).is_some())
@@ -64,8 +64,8 @@ thread_local! {
     static MAIN: AtThreadEnd = const { AtThreadEnd(|| flodl_sys::at_exit_with_status(on_exit)) };
 }
 
-/// Handlers run newest first, and libtorch adds destructors as it goes. One that is added as the main
-/// thread ends comes before them all. That thread may never call flodl, so this runs before `main`.
+/// Exit handlers run newest first, and libtorch keeps adding destructors, so ours is added as the main thread ends. The
+/// main thread may never call flodl, so this static arranges that before `main`.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static WATCH_MAIN_THREAD: extern "C" fn() = {

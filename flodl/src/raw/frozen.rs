@@ -24,7 +24,7 @@ impl Frozen {
             let copy: Handle = aten!(site => "clone", own)?;
             own = copy.alias(site)?;
         }
-        // The first such call changes the storage, so it must come before any thread shares it.
+        // The first `keep_for_current_stream` changes the storage, so it must come before any thread shares it.
         own.keep_for_current_stream(site)?;
         Ok(Self(own))
     }

@@ -45,8 +45,8 @@ impl GeneratorHandle {
         Ok(Self(generator))
     }
 
-    /// The one that this thread uses on `device` in place of the default one, if any. A scope with none for that
-    /// device gives another, which libtorch refuses.
+    /// The generator that this thread's scope uses on `device` in place of the default one. If the scope has none for
+    /// that device, this returns another device's generator, so that libtorch reports the mismatch.
     pub fn scoped(device: Device) -> Option<Self> {
         let GeneratorScope(all) = GeneratorScope::current()?;
         all.iter().find(|(own, _)| *own == device).or(all.first()).map(|(_, own)| own.clone())

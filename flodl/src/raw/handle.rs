@@ -13,7 +13,7 @@ use crate::dtype::DType;
 #[repr(transparent)]
 pub struct Handle(NonNull<flodl_tensor>);
 
-/// Nothing implements this. It has the compiler give our advice, where it would speak of a pointer.
+/// Nothing implements this. It makes the compiler's `Send` and `Sync` errors give our advice, and not name a pointer.
 #[diagnostic::on_unimplemented(
     message = "a `Tensor` cannot leave the thread that made it, and nor can a model",
     label = "this holds a `Tensor`",
@@ -32,7 +32,7 @@ unsafe impl Sync for Handle where for<'a> &'a Handle: CrossesThreads {}
 pub struct Metadata {
     pub rank: usize,
     pub numel: usize,
-    /// None only inside libtorch: the door lets no other dtype out.
+    /// `None` only inside libtorch: the boxed operator call returns no tensor of a dtype that flodl lacks.
     pub dtype: Option<DType>,
     pub device: Device,
     /// The same for all views of one storage, while that lives. Zero if there is none.
@@ -49,7 +49,7 @@ pub struct Metadata {
     pub is_contiguous: bool,
     /// No gaps and no overlap, in any order of axes.
     pub is_dense: bool,
-    /// libtorch made it of a number that an operator was given.
+    /// Whether this is a wrapped number: a tensor that libtorch made from an operator's scalar argument.
     pub is_number: bool,
 }
 

@@ -1,6 +1,6 @@
 //! Keeping memory until the streams that have used it are idle.
 //!
-//! libtorch's allocator does that for its own. The owner of borrowed memory knows nothing of our streams.
+//! libtorch's allocator does that for its own memory. The owner of borrowed memory knows nothing of our streams.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -69,7 +69,8 @@ pub fn register(loan: Weak<Loan>, tensor: &Handle, site: Site) -> Result<()> {
 }
 
 impl Handle {
-    /// Once this tensor is freed, its memory is not reused until the current stream has got there.
+    /// Once this tensor is freed, its memory is not reused until the current stream has finished the work queued by
+    /// then.
     pub fn keep_for_current_stream(&self, site: Site) -> Result<()> {
         let Some(runtime) = runtime::started() else { return Ok(()) };
         note_current_stream(self, site)?;

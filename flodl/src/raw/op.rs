@@ -1,4 +1,4 @@
-//! The one door into libtorch's operators.
+//! The boxed dispatcher call, through which every libtorch operator is called.
 
 use super::hook;
 use std::ffi::c_void;

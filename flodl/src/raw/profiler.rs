@@ -57,9 +57,9 @@ pub struct Activity {
     pub track: i64,
     pub start: u64,
     pub end: u64,
-    /// Operators have one series, and CUDA's calls share another with their work.
+    /// Operators are numbered in one series. A CUDA call and the GPU work that it queued share an id from another.
     pub id: u64,
-    /// That of the operator which asked for this, or zero.
+    /// The id of the operator that caused this activity, or zero.
     pub op_id: u64,
 }
 
@@ -69,7 +69,7 @@ const CALL: &str = "flodl::call ";
 thread_local! {
     /// While profiling, the latest call.
     static CURRENT: Cell<Option<Site>> = const { Cell::new(None) };
-    /// A call's note has only room for a name, which holds its number here.
+    /// A number for each call site. A profiler mark holds only a name, so the name carries this number.
     static SITES: RefCell<HashMap<Site, usize>> = RefCell::default();
 }
 

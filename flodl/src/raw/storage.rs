@@ -23,7 +23,7 @@ pub struct Form {
     /// libtorch's `ScalarType`, which may have no [`DType`].
     code: i32,
     element_size: usize,
-    /// libtorch made it of a number, and it has no say in a result's dtype.
+    /// Whether this is a wrapped number: a tensor made from a scalar argument, which does not decide a result's dtype.
     is_number: bool,
     is_conj: bool,
     is_neg: bool,
@@ -41,7 +41,7 @@ impl Form {
         }
     }
 
-    /// That of the tensor which libtorch makes of a number.
+    /// The form of the tensor in which libtorch wraps a scalar argument.
     pub fn of_number(number: Scalar) -> Self {
         let dtype = match number {
             Scalar::Bool(_) => DType::Bool,
@@ -212,7 +212,7 @@ impl Handle {
         self.swap_data(data, site)
     }
 
-    /// Likewise, for a change that a step undoes before it ends, so that a replay need not make it.
+    /// Like `set_data`, for a change that a step undoes before it ends, so that a replay need not make it.
     pub fn swap_data(&self, data: &Self, site: Site) -> Result<()> {
         // SAFETY: both tensors are alive, and nothing borrows their sizes.
         unsafe { check((loaded().tensor_set_data)(self.as_ptr(), data.as_ptr()), site) }

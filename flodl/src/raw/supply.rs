@@ -8,7 +8,7 @@ use crate::error::{Result, Site};
 use crate::on_drop::OnDrop;
 
 pub trait Supplier {
-    /// It is shown each operator's arguments, but for those of its own.
+    /// Called with each operator's arguments before it runs, except for operators that a supplier itself calls.
     fn supply(&self, args: &[Value<'_>], site: Site) -> Result<()>;
 }
 

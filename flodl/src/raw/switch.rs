@@ -14,7 +14,7 @@ pub enum Switch {
     Grad = sys::FLODL_SWITCH_GRAD,
     Inference = sys::FLODL_SWITCH_INFERENCE,
     Autocast = sys::FLODL_SWITCH_AUTOCAST,
-    /// Or else bf16.
+    /// Whether autocast uses f16 instead of bf16.
     AutocastF16 = sys::FLODL_SWITCH_AUTOCAST_F16,
     Fp8 = sys::FLODL_SWITCH_FP8,
     // Per process:
@@ -25,12 +25,12 @@ pub enum Switch {
     FusedAttention = sys::FLODL_SWITCH_FUSED_ATTENTION,
 }
 
-/// Every switch's position, as a value to compare.
+/// The state of every switch, one bit each.
 pub fn positions() -> u32 {
     (0..sys::FLODL_SWITCH_COUNT).map(|which| u32::from(position(which)) << which).sum()
 }
 
-/// Those of [`positions`] that all threads share.
+/// The bits of [`positions`] for the switches that all threads share.
 pub fn shared_positions() -> u32 {
     positions() >> Switch::Deterministic as i32
 }

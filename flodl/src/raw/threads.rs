@@ -14,7 +14,7 @@ pub fn set_count(count: u16, site: Site) -> Result<()> {
     unsafe { check((library(site)?.core.set_threads)(count.into()), site) }
 }
 
-/// Operators that this thread calls will use no other.
+/// Makes the operators that this thread calls single-threaded.
 pub fn work_alone(site: Site) -> Result<()> {
     // SAFETY: it takes nothing.
     unsafe { (library(site)?.core.work_alone)() };

@@ -168,7 +168,8 @@ maps! {
     bool, i32, i64, u32, u64, usize, f32, f64
 }
 
-/// The first member tells the tuple from one of modules, so the others may be anything resumable.
+/// A concrete first member keeps these impls apart from a tuple of modules, so the other members may be any
+/// `Resumable`.
 macro_rules! tuples {
     ($($first:ty),*) => {$(
         tuples!(@one $first, B 1);

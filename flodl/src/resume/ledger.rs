@@ -22,22 +22,22 @@ const MOST_FAULTS: usize = 50;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Pass {
-    /// It comes first, so that an optimizer may stand before its model.
+    /// Collects the keys of the models' tensors. It runs first, so that an optimizer's field may precede its model's.
     Naming,
     Saving,
     Restoring,
-    /// It stands in for `Restoring` within a field that is left out, and changes nothing.
+    /// Replaces `Restoring` within a field that is left out, and changes nothing.
     Skipping,
-    /// It follows a restore that fitted, so that a schedule may stand before its optimizer.
+    /// Runs after a successful restore, so that a schedule's field may precede its optimizer's.
     Settling,
 }
 
-/// Carries values to or from a checkpoint. Only an implementation of [`Resumable`] meets it.
+/// Carries values to or from a checkpoint. You only need it to implement [`Resumable`] by hand.
 pub struct Ledger {
     pass: Pass,
     site: Site,
     key: String,
-    /// Those saved so far, or those not yet restored.
+    /// The entries saved so far, or the entries not yet restored.
     entries: Entries,
     faults: Vec<String>,
     /// The key of each model's tensor, by its identity.
@@ -45,17 +45,17 @@ pub struct Ledger {
     /// The identity of each model's tensor, by its key.
     ids: HashMap<String, usize>,
     weights: Weights,
-    /// For each key that has been saved as a shard, the parameter that it is cut as.
+    /// For each key that has been saved as a shard, the key of the parameter whose sharding it follows.
     cut_as: BTreeMap<String, String>,
     /// The fields that the user wants left as they are.
     named_fields: Vec<String>,
-    /// Those, and the optimizers' state for them.
+    /// `named_fields`, plus the optimizers' state for them.
     left_out: Vec<String>,
     /// The learning rate that each parameter has been restored to, by its identity.
     restored_lrs: HashMap<usize, f64>,
-    /// Those that hold any of the state, as they were met.
+    /// The GPUs that hold any of the state, in the order in which they were found.
     gpus: Vec<Device>,
-    /// What cannot be undone waits until all else is restored.
+    /// Changes that cannot be undone, deferred until everything else is restored.
     commits: Vec<Box<dyn FnOnce()>>,
     /// The values that restoring has replaced, by their key and type. Undoing it puts them back.
     displaced: HashMap<(String, TypeId), Box<dyn Any>>,
@@ -171,7 +171,7 @@ impl Ledger {
         Ok(())
     }
 
-    /// Likewise, for a parameter or a tensor of its state. A shard is also restored from the whole.
+    /// Like `in_place`, for a parameter or its optimizer state. A shard can also be restored from an unsharded entry.
     pub(crate) fn in_place_for(&mut self, parameter: &Parameter, tensor: &Tensor) -> Result<()> {
         let is_alike = || tensor.shape() == parameter.shape();
         let Some(Shard { cut, .. }) = parameter.shard().filter(|_| is_alike()) else {
@@ -190,7 +190,7 @@ impl Ledger {
         self.within(SHARD, |ledger| ledger.in_place(tensor))
     }
 
-    /// Removes the entries under the present key, and gives them without it.
+    /// Removes the entries under the current key, and returns them with that prefix stripped.
     pub(super) fn take_all(&mut self) -> Vec<(String, Tensor)> {
         let prefix = if self.key.is_empty() { String::new() } else { format!("{}.", self.key) };
         let from_here = self.entries.range(prefix.clone()..).map(|(key, _)| key);
@@ -258,7 +258,7 @@ impl Ledger {
         Ok(name.cloned())
     }
 
-    /// Replaces a field's value with the `restored` one, or when undoing with its own.
+    /// Replaces a field's value with `restored`, or, when a restore is being undone, with the field's original value.
     pub(super) fn displace<T: 'static>(&mut self, value: &mut T, restored: T) {
         let place = (self.key.clone(), TypeId::of::<T>());
         let own = self.displaced.remove(&place).and_then(|own| own.downcast().ok());
@@ -286,7 +286,7 @@ impl Ledger {
         }
     }
 
-    /// The whole of a run has the default generators too; a `field` of it has not.
+    /// Runs the naming pass and then `pass`. The default generators are included unless only one `field` is walked.
     fn walk(
         &mut self,
         pass: Pass,
@@ -330,7 +330,7 @@ pub(crate) fn snapshot(state: &mut (impl Resumable + ?Sized), site: Site) -> Res
     sharded_snapshot(state, site).map(|(entries, _)| entries)
 }
 
-/// With the parameter that each sharded key is cut as.
+/// The entries, and for each sharded key the key of the parameter whose sharding it follows.
 pub(crate) fn sharded_snapshot(
     state: &mut (impl Resumable + ?Sized),
     site: Site,

@@ -29,8 +29,8 @@ pub struct RestoreOptions {
 }
 
 impl RestoreOptions {
-    /// The field stays as it is, whatever the checkpoint has for it. The run need not have it,
-    /// but it is an error if neither does.
+    /// Leaves the field as it is, whatever the checkpoint has for it. The field may be missing from the run or from the
+    /// checkpoint, but it is an error if both lack it.
     #[must_use]
     pub fn leave_out(mut self, field: impl Into<String>) -> Self {
         self.left_out.push(field.into());

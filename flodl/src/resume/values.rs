@@ -76,7 +76,7 @@ impl Resumable for String {
     }
 }
 
-/// It is replaced by the stored one, of any shape and dtype, on the device that it has now. A
+/// A restore replaces the tensor by the stored one, of any shape and dtype, on the tensor's current device. A
 /// [`Buffer`](crate::Buffer) is restored in place.
 impl Resumable for Tensor {
     fn exchange(&mut self, ledger: &mut Ledger) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Whether the models in a checkpoint are still of use.
+//! Finding the parameters and buffers of a checkpoint that are not finite.
 
 use std::collections::BTreeMap;
 
@@ -44,7 +44,7 @@ impl Weights {
         Ok(spoiled)
     }
 
-    /// Notes that a parameter which is not among the entries is spoiled.
+    /// Records that a sharded parameter, whose values are not in `entries`, is not finite.
     pub fn mark(entries: &mut Entries, key: &str) -> Result<()> {
         entries.insert(format!("{MARK}{key}"), Tensor::ones(&[], DType::Bool.into())?);
         Ok(())

@@ -48,7 +48,7 @@ impl BertInput {
         Self { segments: Some(segments.clone()), ..self }
     }
 
-    /// The same, on a device.
+    /// This batch, on `device`.
     pub fn to(&self, device: Device) -> Result<Self> {
         self.map_tensors(&mut |tensor| tensor.to(device))
     }

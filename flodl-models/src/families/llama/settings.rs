@@ -16,7 +16,7 @@ pub(super) struct Settings {
     pub width: usize,
     pub inner: usize,
     pub heads: usize,
-    /// Of the queries, keys and values.
+    /// Whether the query, key and value projections have biases.
     pub input_bias: bool,
     pub output_bias: bool,
     pub mlp_bias: bool,
@@ -25,7 +25,7 @@ pub(super) struct Settings {
     pub padding: Option<usize>,
     pub activation: Activation,
     pub rotary: RotaryEmbedding,
-    /// For each layer.
+    /// The size of each layer's sliding window, if it has one.
     pub windows: Vec<Option<usize>>,
     pub dropout: f64,
     eps: f64,
@@ -103,8 +103,8 @@ fn windows(config: &Config, family: &str, layers: usize) -> Result<Vec<Option<us
     windows.ok_or_else(|| config.unsupported("layer_types", only))
 }
 
-/// The layer, and the context that it serves. Version 5 of `transformers` renamed the object, and moved the base
-/// into it.
+/// The rotary embedding, and the context length that it supports. Version 5 of `transformers` renamed `rope_scaling` to
+/// `rope_parameters`, and moved the base into it.
 fn rotary(
     config: &Config,
     head_width: usize,
@@ -143,7 +143,7 @@ fn rotary(
         }
         _ => return Err(config.unsupported(&kind_key, "default, linear, llama3 or yarn")),
     };
-    // Files of these two kinds may keep the first training's length as their context.
+    // Files with linear or YaRN scaling may give the unscaled training length as their context.
     if let Some(RotaryScaling::Linear { factor } | RotaryScaling::Yarn { factor, .. }) = scaling {
         context = context.max((original_length as f64 * factor) as usize);
     }

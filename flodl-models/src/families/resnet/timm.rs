@@ -33,7 +33,7 @@ pub(super) fn translate(config: &Config) -> Result<Config> {
         .with("num_channels", config.size("model_args.in_chans", 3)?))
 }
 
-/// Its name for a key of `transformers`.
+/// `timm`'s name for a key of `transformers`.
 pub(super) fn key(key: &str) -> Option<String> {
     let from_one = |number: &str| number.parse::<usize>().ok().map(|number| number + 1);
     let short = |part| if part == "convolution" { "conv" } else { "bn" };

@@ -86,7 +86,7 @@ impl KernelBuilder {
         };
         let cores = thread::available_parallelism().map_or(1, NonZero::get);
         thread::scope(|scope| {
-            // If no thread can be had, this one does it all.
+            // If no thread can be spawned, the calling thread compiles everything.
             (1..cores.min(builders.len()))
                 .for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, work)));
             work();
@@ -101,7 +101,7 @@ impl KernelBuilder {
         self.compile(capability, Site::here("KernelBuilder::check")).map(drop)
     }
 
-    /// The registers, spills and shared memory that it gets for a compute capability. It needs no GPU either.
+    /// The kernel's registers, spills and shared memory when compiled for a compute capability. It needs no GPU.
     #[track_caller]
     pub fn resources(&self, capability: (u32, u32)) -> Result<Resources> {
         let site = Site::here("KernelBuilder::resources");
@@ -119,7 +119,7 @@ impl KernelBuilder {
 
     pub(super) fn compile(&self, (major, minor): (u32, u32), site: Site) -> Result<Compiled> {
         let nvrtc = compiler(site)?;
-        // Unless that is set, a header finds its neighbours, as CUDA's larger ones must.
+        // Without `--no-source-include`, a header can include files beside it, which CUDA's larger headers need.
         let needs_packed = headers::needs_packed(&self.source);
         let mut options = Vec::from_iter((!needs_packed).then(|| "--no-source-include".to_owned()));
         for (default, flags) in [
@@ -175,7 +175,7 @@ impl KernelBuilder {
         Ok(Compiled { cubin, symbol: text(&lines[0])?, signature, log: lines[2..].join("\n") })
     }
 
-    /// Whether it may include files of the user's, of whose changes the cache would know nothing.
+    /// Whether the source may include the user's own files, whose changes the cache would not notice.
     fn reads_files(&self) -> bool {
         let flags = ["-I", "-include", "--include", "--pre-include"];
         headers::includes(&self.source).any(|file| !file.starts_with('<') || file.starts_with("</"))

@@ -1,7 +1,7 @@
 //! Compiled kernels on the disk, and which of some alternatives was the fastest.
 //!
-//! A file is a checksum, the whole recipe, and the output. One that is damaged or is another recipe's
-//! counts as absent, and one that cannot be written is done without.
+//! A file holds a checksum, the whole recipe, and the output. A file that is damaged or has another recipe is a cache
+//! miss, and a failure to write one is ignored.
 
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};

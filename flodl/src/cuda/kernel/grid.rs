@@ -66,7 +66,7 @@ impl Grid {
         (self.threads.iter().product(), self.shared_bytes)
     }
 
-    /// As the launch takes it, or none if it is empty.
+    /// The grid in the form that the launch takes, or `None` if it has no blocks.
     pub(super) fn checked(
         self,
         (most_threads, most_shared): (usize, usize),

@@ -10,9 +10,9 @@ use zip::ZipArchive;
 use crate::error::{ErrorKind, Result, Site};
 use crate::raw::cache_folder;
 
-/// Every host has these, and they include no others.
+/// Headers that are available without unpacking the embedded archive, and that include no others.
 const ALWAYS_THERE: [&str; 3] = ["<flodl.cuh>", "<cuda_fp16.h>", "<cuda_bf16.h>"];
-/// The starts of the names of those that define `int64_t` or `uint64_t` as a `long long`.
+/// Name prefixes of the headers that define `int64_t` or `uint64_t` as a `long long`.
 const WITH_LONG_LONG: [&str; 6] =
     ["cuda/", "cub/", "thrust/", "cooperative_groups", "cuda_pipeline", "cuda_awbarrier"];
 

@@ -48,12 +48,12 @@ impl Kernel {
         Self::builder(source, name).build(device)
     }
 
-    /// Starts from the kernel that [`new`](Self::new) makes.
+    /// A builder with the same defaults as [`new`](Self::new).
     pub fn builder(source: &str, name: &str) -> KernelBuilder {
         KernelBuilder { source: source.into(), name: name.to_owned(), options: Vec::new() }
     }
 
-    /// Where it runs.
+    /// The GPU that the kernel was compiled for.
     pub fn device(&self) -> Device {
         self.0.handle.gpu.device()
     }
@@ -134,7 +134,7 @@ impl fmt::Debug for Kernel {
 
 /// # For kernels
 impl Tensor {
-    /// A contiguous tensor whose memory is as it was found, for a [`Kernel`] to fill.
+    /// A contiguous tensor with uninitialised memory, for a [`Kernel`] to fill.
     ///
     /// # Safety
     ///

@@ -8,7 +8,7 @@ use crate::text::{grouped, percent};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Resources {
-    /// Those of each thread.
+    /// The registers that each thread uses.
     pub registers: usize,
     /// The bytes that each thread stores to local memory for lack of registers.
     pub spilled_bytes: usize,
@@ -53,7 +53,7 @@ impl fmt::Display for Resources {
 pub struct Occupancy {
     /// How many blocks one multiprocessor can run at once.
     pub blocks: usize,
-    /// Their warps, as a share of those that it has room for.
+    /// The warps of the resident blocks, as a fraction of the most warps that a multiprocessor can hold.
     pub share: f64,
 }
 

@@ -7,7 +7,7 @@ use crate::DType;
 /// C++ that must follow the source.
 pub(super) const PROBE: &str = include_str!("signature.cuh");
 
-/// What to ask the compiler the symbol of.
+/// The C++ expression whose mangled name encodes the kernel's parameter types.
 pub(super) fn probe_of(kernel: &str) -> String {
     format!("flodl_signature::probe<decltype(flodl_signature::of(&{kernel}))>")
 }
@@ -46,7 +46,7 @@ pub(super) enum Access {
     Write,
 }
 
-/// For a pointer, the rest is about what it points to.
+/// A kernel parameter or struct field. For a pointer, all fields but `access` describe the type pointed to.
 #[derive(Debug)]
 pub(super) struct Parameter {
     pub access: Access,
@@ -69,7 +69,7 @@ impl Signature {
         )
     }
 
-    /// Up to the end of a struct, or of all.
+    /// Parses parameters up to the end of the current struct, or of the codes.
     fn from_codes(codes: &mut dyn Iterator<Item = usize>) -> Option<Self> {
         use {Access::*, Kind::*};
         const END: usize = 7;

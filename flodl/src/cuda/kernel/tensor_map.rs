@@ -26,7 +26,7 @@ impl<'a> TensorMap<'a> {
         Self { tensor, is_written: false, sides, swizzle: 0 }
     }
 
-    /// Likewise, for stores too.
+    /// Like `reading`, but the kernel may also store to the tensor.
     pub fn writing(tensor: &'a Tensor, sides: &'a [usize]) -> Self {
         Self { is_written: true, ..Self::reading(tensor, sides) }
     }

@@ -15,13 +15,13 @@ pub(super) struct Block {
     pub flats: Vec<Flat>,
 }
 
-/// Parameters of one dtype, end to end in one vector, of which each rank keeps an equal stretch. So a gathered
-/// vector needs no unpacking. Those that were frozen have their own, for which no gradient travels.
+/// Parameters of one dtype, end to end in one vector, of which each rank keeps an equal slice. So a gathered vector
+/// needs no unpacking. Frozen parameters go in a separate vector, for which no gradient is sent.
 pub(super) struct Flat {
     pub members: Vec<Member>,
-    /// The elements of each rank.
+    /// How many elements of the vector each rank keeps.
     pub stretch: usize,
-    /// The shards'.
+    /// The dtype of the shards.
     pub dtype: DType,
 }
 

@@ -22,11 +22,11 @@ const ABSENT: &CStr =
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Sharding {
-    /// All of them, from the forward pass to the end of the backward pass. So what a step saves is the gradients and
-    /// the optimizer's state, as in ZeRO's second stage. Ranks may use different parameters.
+    /// A rank keeps all parameters from the forward pass to the end of the backward pass. So only the gradients and the
+    /// optimizer's state take less memory, as in ZeRO stage 2. Ranks may use different parameters.
     Optimizer,
-    /// Three blocks at a time, which the backward pass gathers again, as in ZeRO's third stage. All ranks must use
-    /// the same parameters in the same order.
+    /// A rank keeps three blocks of parameters at a time, and the backward pass gathers them again, as in ZeRO stage 3.
+    /// All ranks must use the same parameters in the same order.
     #[default]
     Parameters,
 }
@@ -51,9 +51,9 @@ impl<'a, M: Module> ShardedBuilder<'a, M> {
     setters! {
         /// [`Sharding::Parameters`] unless set.
         sharding: Sharding;
-        /// The dtype in which real parameters are gathered and used; their own unless set. The shards and their
-        /// gradients keep theirs. Set it to that of any `autocast`, whose copies of whole weights would otherwise stay
-        /// until the backward pass.
+        /// The dtype in which floating-point parameters are gathered and used; their own unless set. The shards and
+        /// their gradients keep their dtype. Under `autocast`, set this to autocast's dtype, or its casts of whole
+        /// weights stay in memory until the backward pass.
         dtype: DType => dtype = Some(dtype);
         /// Layers are joined into blocks of at least this many bytes; 4 MiB unless set.
         block_bytes: usize;
@@ -66,8 +66,8 @@ impl<'a, M: Module> ShardedBuilder<'a, M> {
         Self { initialize: Some(Box::new(initialize)), ..self }
     }
 
-    /// Divides rank 0's parameters among the ranks, one at a time, and gives all its buffers. They go to the group's
-    /// device, so the model may be on the CPU, or mapped from a file. The other ranks' values are never read.
+    /// Divides rank 0's parameters among the ranks, one at a time, and copies its buffers to every rank. Both go to the
+    /// group's device, so the model may be on the CPU, or mapped from a file. The other ranks' values are never read.
     #[track_caller]
     pub fn build(mut self, group: &Group) -> Result<Sharded<M>> {
         let (site, parameters) = (Site::here("Sharded::new"), self.model.named_parameters());
@@ -120,7 +120,7 @@ impl<'a, M: Module> ShardedBuilder<'a, M> {
     ) -> Result<Block> {
         let class = |(_, own): &&(String, Parameter)| (own.dtype(), own.requires_grad());
         let (mut left, mut flats) = (Vec::from_iter(parameters), Vec::new());
-        // Ranks that froze other parameters would keep other elements.
+        // Freezing affects the layout of the shards, so all ranks must have frozen the same parameters.
         group
             .agree_on(&format!("a block of {:?}", Vec::from_iter(left.iter().map(class))), site)?;
         while let Some(first) = left.first().map(class) {

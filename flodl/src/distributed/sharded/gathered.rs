@@ -1,8 +1,8 @@
 //! The blocks that a rank holds whole for the moment.
 //!
-//! A block is gathered when an operator is about to use one of its parameters, and the next one is sent for then.
-//! Autograd saves no gathered memory, only where a tensor lay in it. So dropping a block frees it, and the backward
-//! pass gathers it again.
+//! A block is gathered when an operator is about to use one of its parameters, and the next block is prefetched.
+//! Autograd saves no gathered memory, only a tensor's position in its block. So dropping a block frees its memory, and
+//! the backward pass gathers it again.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -21,7 +21,7 @@ use crate::raw::switch::Switch;
 use crate::raw::{Form, Handle, List, Pass, Value, aten};
 use crate::{DType, Device, Tensor, TensorOptions};
 
-/// How many blocks stay whole, beside the one that is on its way.
+/// How many gathered blocks are kept, besides the block that is being prefetched.
 const KEPT: usize = 2;
 
 pub(super) struct Gathered {
@@ -30,20 +30,20 @@ pub(super) struct Gathered {
     pub sharding: Sharding,
     /// The block of each of the model's parameters, by its identity.
     homes: HashMap<usize, usize>,
-    /// The one that was used last is at the back.
+    /// The gathered blocks, with the most recently used at the back.
     held: RefCell<VecDeque<Held>>,
-    /// With a transfer for each of their vectors.
+    /// The blocks being gathered, each with one transfer for each of its vectors.
     coming: RefCell<BTreeMap<usize, Vec<Transfer>>>,
-    /// Those of each block's shards, when the last forward pass began.
+    /// The version counters of each block's shards when the last forward pass began.
     versions: RefCell<Vec<Vec<u32>>>,
-    /// The scopes that are open.
+    /// How many calls of `scope` are in progress.
     depth: Cell<usize>,
 }
 
 struct Held {
     block: usize,
     vectors: Vec<Tensor>,
-    /// The parameters' versions, if they now have these values.
+    /// While the model's parameters point at `vectors`, their version counters from when that began.
     lent_at: Option<Vec<u32>>,
 }
 
@@ -51,7 +51,7 @@ fn version(tensor: &Tensor) -> u32 {
     tensor.0.metadata().version
 }
 
-/// Runs the operations of sharding itself, which none of the user's modes concerns.
+/// Runs sharding's own operations, with autograd, autocast, inference mode, suppliers and inspectors all off.
 pub(super) fn aside<R>(body: impl FnOnce() -> R) -> R {
     let _modes = [Switch::Inference, Switch::Grad, Switch::Autocast].map(|mode| mode.hold(false));
     unsupplied(|| uninspected(body))
@@ -109,13 +109,14 @@ impl Gathered {
         self.blocks[block].members().map(|member| version(&member.shard)).collect()
     }
 
-    /// Where ranks may use different parameters, none may gather on demand.
+    /// Starts gathering every block under `Sharding::Optimizer`. Ranks may then use different parameters, so gathering
+    /// on demand would mismatch their collectives.
     pub fn send_for_all(&self, site: Site) -> Result<()> {
         let all = (0..self.blocks.len()).filter(|_| self.sharding == Sharding::Optimizer);
         all.into_iter().try_for_each(|block| self.send_for(block, site))
     }
 
-    /// The model's parameters can be used within it.
+    /// Runs `body` with the model's parameters gathered as operators need them.
     pub fn scope<T>(
         self: &Rc<Self>,
         keeps: bool,
@@ -166,7 +167,7 @@ impl Gathered {
         Transfer::gather(&self.group, &format!("the block of `{}`", flat.members[0].key), own, site)
     }
 
-    /// Puts these blocks at the back of those that are held, and drops others.
+    /// Gathers these blocks if need be, marks them most recently used, and evicts older blocks.
     fn hold(&self, blocks: &[usize], site: Site) -> Result<()> {
         let mut is_new = false;
         for &block in blocks {
@@ -196,7 +197,7 @@ impl Gathered {
         let mut dropped = Vec::from_iter(self.held.borrow_mut().drain(..surplus));
         dropped.iter_mut().map(|held| self.take_back(held, site)).fold(Ok(()), Result::and)?;
         drop(dropped);
-        // A model's fields are mostly in the order of their use. A block that is still coming was a wrong guess.
+        // A model's fields are mostly in the order of their use. A prefetch still in flight was a wrong guess.
         self.await_all(site)?;
         let next = last.checked_add_signed(if Pass::is_running() { -1 } else { 1 });
         next.filter(|&next| next < self.blocks.len())
@@ -255,7 +256,7 @@ impl Gathered {
             if let Some(outer) = outer {
                 return outer(tensor);
             }
-            // A result that is saved would hold its own history in a cycle.
+            // Saves an alias with no history, since saving a node's own output would make a reference cycle.
             let values = tensor.alias(site)?;
             return Ok(Box::new(move |_, results| {
                 results[0] = Some(values.clone());

@@ -39,7 +39,7 @@ impl<M: Module> Sharded<M> {
         Self::builder(model).build(group)
     }
 
-    /// Starts from those settings.
+    /// A builder with the default settings.
     pub fn builder<'a>(model: M) -> ShardedBuilder<'a, M> {
         ShardedBuilder::new(model)
     }
@@ -47,7 +47,7 @@ impl<M: Module> Sharded<M> {
     /// Lends the model to `body`, and gathers its parameters as operations need them. All ranks must call this
     /// together.
     ///
-    /// A parameter cannot be changed in there, and has no values outside.
+    /// The model's parameters cannot be changed inside `body`, and have no values outside it.
     #[track_caller]
     pub fn run<T>(&self, body: impl FnOnce(&M) -> Result<T>) -> Result<T> {
         let site = Site::here("Sharded::run");
@@ -76,14 +76,14 @@ impl<M: Module> Sharded<M> {
         Scatter::run(&self.gathered, Some(loss), samples, Site::here("Sharded::backward"))
     }
 
-    /// The same for gradients that are complete, such as those of [`accumulate`](crate::optim::accumulate) within
-    /// [`run`](Self::run).
+    /// Like `backward`, for gradients that are already computed, such as by [`accumulate`](crate::optim::accumulate)
+    /// within [`run`](Self::run).
     #[track_caller]
     pub fn average_gradients(&self, samples: usize) -> Result<()> {
         Scatter::run(&self.gathered, None, samples, Site::here("Sharded::average_gradients"))
     }
 
-    /// The ranks that share it.
+    /// The group among whose ranks the model is divided.
     pub fn group(&self) -> &Group {
         &self.gathered.group
     }

@@ -18,9 +18,9 @@ pub(super) struct Scatter {
     gathered: Rc<Gathered>,
     /// In the order in which a backward pass is likely to fill them.
     buckets: Vec<Bucket>,
-    /// One at a time is on its way, since each holds a block's whole gradients.
+    /// The one bucket in flight. There is never a second, since each holds a block's unsharded gradients.
     sent: Option<(usize, Transfer)>,
-    /// This rank's part of all samples, unless it has none.
+    /// This rank's fraction of all ranks' samples, or `None` if it has no samples.
     share: Option<Tensor>,
     /// For each member of each bucket, whether it had a gradient here.
     used: Vec<Vec<bool>>,
@@ -96,7 +96,7 @@ impl Scatter {
         if *awaited > 0 {
             return Ok(());
         }
-        // Where ranks may use different parameters, only this order is the same on all.
+        // Where ranks may use different parameters, only the buckets' own order is the same on all ranks.
         let ready = match self.gathered.sharding {
             Sharding::Optimizer => {
                 0..self.buckets.iter().take_while(|own| own.awaited == 0).count()
@@ -155,7 +155,7 @@ impl Scatter {
         (0..self.buckets.len()).try_for_each(|at| self.send(at))?;
         self.receive()?;
         if self.gathered.sharding == Sharding::Parameters {
-            // The ranks have agreed on which they used.
+            // All ranks use the same parameters in this mode, so a parameter unused here is unused everywhere.
             self.doubtful.iter().for_each(|(shard, ..)| shard.clear_grad());
             return Ok(());
         }
@@ -169,7 +169,7 @@ impl Scatter {
             flags.copy_(&Tensor::from_slice(&used, &[used.len()])?)?;
         }
         let counts = group.all_reduce(&flags, Reduce::Sum)?;
-        // Reading them makes the host wait for the GPU, so only a rank that needs to does.
+        // Reading the counts makes the host wait for the GPU, so only a rank with doubtful shards does.
         let counts = if self.doubtful.is_empty() { Vec::new() } else { counts.to_vec::<i32>()? };
         for (shard, at, number) in &self.doubtful {
             if counts[self.used[..*at].iter().map(Vec::len).sum::<usize>() + number] == 0 {

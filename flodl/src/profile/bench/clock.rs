@@ -14,7 +14,7 @@ use crate::{Device, Result, Tensor, cuda};
 
 pub(super) type Work<'a> = &'a mut dyn FnMut() -> Result<()>;
 
-/// How long the stream is held, if that is of any use.
+/// How long the spin kernel holds the stream, or `None` if holding it would not help.
 pub(super) type Hold = Option<Duration>;
 
 const WARM_UP: Duration = Duration::from_millis(25);
@@ -108,9 +108,8 @@ impl Clock {
 
     /// What the events add to the time of a kernel between them.
     ///
-    /// Two events with nothing between them read one hand-over from a command of the stream to the
-    /// next, and around a kernel there are two. That is never more than they read around a kernel
-    /// that does nothing.
+    /// Two adjacent events measure one gap between commands of the stream, and a kernel between them makes two gaps.
+    /// The estimate is twice the gap, but at most the time measured around an empty kernel.
     pub fn overhead(&self) -> Result<f64> {
         let Some(Events { stream, .. }) = &self.gpu else { return Ok(0.0) };
         let median = |work: Work<'_>| -> Result<f64> {

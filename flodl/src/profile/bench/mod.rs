@@ -30,7 +30,7 @@ use statistics::Sorted;
 const FEWEST_SAMPLES: usize = 6;
 /// Events tell the time in steps of 32 ns.
 const TICK: f64 = 32e-9;
-/// With fewer, or in less time, an estimate does not count as steady.
+/// With fewer samples than this, or before `ENOUGH_TIME`, an estimate does not count as steady.
 const ENOUGH_SAMPLES: usize = 20;
 const ENOUGH_TIME: Duration = Duration::from_millis(100);
 const MOST_SAMPLES: usize = 100_000;
@@ -72,7 +72,7 @@ impl Bench {
         /// Whether each sample starts with none of its data in the GPU's L2 cache; false unless set.
         /// It does nothing on the CPU.
         flush_l2: bool;
-        /// The bytes that one call reads and writes, to be told its bandwidth.
+        /// The bytes that one call reads and writes. Set it to have the bandwidth reported.
         bytes: usize => bytes = Some(bytes);
         /// When to stop if the estimate is not steady; 2 s unless set. There are always six samples.
         time_limit: Duration;
@@ -80,7 +80,7 @@ impl Bench {
         precision: f64;
     }
 
-    /// The floating-point operations of one call, and their dtype, to be told its rate.
+    /// The floating-point operations of one call, and their dtype. Set them to have the rate reported.
     #[must_use]
     pub fn flops(self, count: f64, dtype: DType) -> Self {
         Self { flops: Some((count, dtype)), ..self }
@@ -112,7 +112,7 @@ impl Bench {
         Variants::new(self).variant(name, work)
     }
 
-    /// One sample of each in every round, and the events' own cost.
+    /// Takes one sample of each variant in every round, and measures the overhead of the events.
     fn sample(&self, works: &mut [Work<'_>], site: Site) -> Result<(Vec<Series>, f64)> {
         ensure!(
             self.precision >= 0.0,
@@ -134,7 +134,7 @@ impl Bench {
         let (overhead, start) = (clock.overhead()?, Instant::now());
         let (count, mut next_look) = (works.len(), ENOUGH_SAMPLES);
         for round in 1..=MOST_SAMPLES {
-            // Each takes every place in turn, so that none always runs in another's wake.
+            // The order rotates each round, so that no variant always runs first.
             for at in (0..count).map(|place| (place + round) % count) {
                 let sample = clock.sample(series[at].hold, works[at])?;
                 series[at].samples.push(sample);
@@ -160,7 +160,7 @@ impl Bench {
             && (high - low) / 2.0 < (self.precision * seconds.quantile(0.5)).max(least)
     }
 
-    /// The amounts of one call with the device's peaks, which are measured first, in case that fails.
+    /// One call's bytes and operations, each with the device's peak rate. Measured before the samples, as it may fail.
     fn ceilings(&self, site: Site) -> Result<Ceilings> {
         let bandwidth = |bytes| peak::bandwidth(self.device).map(|peak| (bytes as f64, peak));
         let flops =
@@ -189,7 +189,7 @@ impl Bench {
     }
 }
 
-/// For bytes and for operations.
+/// The amount per call and the device's peak rate, for bytes and then for operations.
 type Ceilings = [Option<(f64, f64)>; 2];
 
 /// How many rounds have a time for every variant.
@@ -216,7 +216,7 @@ impl Series {
         2 * self.samples.iter().filter(|sample| sample.was_held).count() > self.samples.len()
     }
 
-    /// By round. A round in which the host was late, against its habit, has none.
+    /// Each round's time. If most samples hid the launch time, a round that did not is `None`.
     fn by_round(&self, overhead: f64) -> impl Iterator<Item = Option<f64>> {
         let (strict, least) = (self.hides_launches(), 1e-9);
         let net = move |sample: &Sample| (sample.seconds - overhead).max(least);
@@ -241,7 +241,7 @@ impl<'a> Variants<'a> {
         Self { bench, names: Vec::new(), works: Vec::new() }
     }
 
-    /// Adds another.
+    /// Adds another variant.
     pub fn variant<T>(mut self, name: &str, mut work: impl FnMut() -> Result<T> + 'a) -> Self {
         self.names.push(name.to_owned());
         self.works.push(Box::new(move || work().map(drop)));
@@ -260,7 +260,7 @@ impl<'a> Variants<'a> {
         let mut variants = Vec::new();
         for (name, own) in self.names.into_iter().zip(&series) {
             let timing = self.bench.summarize(own, overhead, ceilings);
-            // Most rounds of each have a time, so some have both.
+            // Each variant has a time in most rounds, so some rounds have a time for both.
             let pairs = own.by_round(overhead).zip(series[0].by_round(overhead));
             let ratios: Sorted = pairs.filter_map(|(own, first)| Some(own? / first?)).collect();
             let (low, high) = ratios.median_bounds();

@@ -19,7 +19,7 @@ const VERSION: u32 = 1;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Measurement {
-    /// The sweep's.
+    /// The name of the sweep.
     pub name: String,
     /// The value of each axis, as text.
     pub axes: BTreeMap<String, String>,
@@ -29,7 +29,7 @@ pub struct Measurement {
     pub seconds: f64,
     /// The lower quartile, over the repeats, of the lower end of the median's 95% confidence interval.
     pub low: f64,
-    /// Likewise, the upper quartile of the upper end.
+    /// The upper quartile, over the repeats, of the upper end of the median's 95% confidence interval.
     pub high: f64,
     /// Rates and warnings, as a [`Timing`](super::Timing) prints them.
     #[serde(default)]
@@ -219,15 +219,16 @@ impl Change {
 pub struct Changes {
     /// The benchmarks that both have.
     pub matched: Vec<Change>,
-    /// The labels of those that only the later run has.
+    /// The labels of the benchmarks that only the later run has.
     pub added: Vec<String>,
-    /// The labels of those that only the earlier run has.
+    /// The labels of the benchmarks that only the earlier run has.
     pub missing: Vec<String>,
 }
 
 impl Changes {
     /// Fails with [`Regression`](ErrorKind::Regression) if a benchmark is slower by more than `tolerance`, a share such
-    /// as 0.02, even at the lower of its [bounds](Change::bounds). So it does if one is missing, or none is matched.
+    /// as 0.02, even at the lower of its [bounds](Change::bounds). It also fails if a benchmark of the earlier run is
+    /// missing, or if the runs have none in common.
     #[track_caller]
     pub fn check(&self, tolerance: f64) -> Result<()> {
         let site = Site::here("Changes::check");

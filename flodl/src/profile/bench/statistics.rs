@@ -17,7 +17,7 @@ impl Sorted {
         self.0.len()
     }
 
-    /// Interpolated between neighbours. A share outside 0 to 1 is drawn in.
+    /// Interpolated between neighbours. A share outside 0 to 1 is clamped.
     pub fn quantile(&self, share: f64) -> f64 {
         let share = if share > 0.0 { share.min(1.0) } else { 0.0 };
         let place = share * (self.len() - 1) as f64;
@@ -25,8 +25,8 @@ impl Sorted {
         below + (above - below) * place.fract()
     }
 
-    /// A 95% confidence interval of the median, whatever the distribution. Each number is below it
-    /// as a fair coin comes up heads, so its rank has a deviation of half the root of their count.
+    /// A 95% confidence interval of the median, whatever the distribution. Each of `n` samples is below the true median
+    /// with probability 1/2, so the median's rank has a standard deviation of `sqrt(n) / 2`.
     pub fn median_bounds(&self) -> (f64, f64) {
         let count = self.len() as f64;
         let outside = ((count - 1.96 * count.sqrt()) / 2.0 - 1.0).max(0.0) as usize;

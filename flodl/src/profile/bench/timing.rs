@@ -36,12 +36,12 @@ impl Timing {
         self.percentile(50.0)
     }
 
-    /// The time that this many in a hundred samples stay within.
+    /// The time within which `percent` percent of the samples finished.
     pub fn percentile(&self, percent: f64) -> Duration {
         Duration::from_secs_f64(self.seconds.quantile(percent / 100.0))
     }
 
-    /// The range of the middle half of the samples.
+    /// The interquartile range of the samples.
     pub fn spread(&self) -> Duration {
         self.percentile(75.0).saturating_sub(self.percentile(25.0))
     }

@@ -12,16 +12,16 @@ use crate::error::{ErrorKind, Result, Site, ensure, notice};
 use crate::profile::device_name;
 use crate::raw::cache_folder;
 
-/// By all that describes a choice.
+/// The index of each chosen candidate, keyed by everything that the choice depends on.
 static CHOSEN: Mutex<BTreeMap<String, usize>> = Mutex::new(BTreeMap::new());
 
 impl Bench {
     /// The candidate with which `work` is fastest. The choice is kept in flodl's cache folder, so later calls and
     /// later processes run nothing.
     ///
-    /// It is made again for another kind of device, other candidates or another `key`, which should have all else that
-    /// matters, such as the kernel's source and the shapes. A candidate that does not compile or cannot be launched is
-    /// left out with a notice. Nothing compares their results.
+    /// The choice is made again for another kind of device, other candidates or another `key`. Put everything else that
+    /// matters in `key`, such as the kernel's source and the shapes. A candidate that does not compile or cannot be
+    /// launched is left out with a notice. The candidates' outputs are not compared.
     ///
     /// ```
     /// # use flodl::{Device, Tensor, profile::Bench};

@@ -38,7 +38,7 @@ impl Stamp {
         self.0.as_ref().expect("it is taken only when the stamp is dropped")
     }
 
-    /// Zero if `later` is not. The GPU must have passed both.
+    /// The time from this event to `later`, or zero if `later` came first. The GPU must have passed both.
     pub fn until(&self, later: &Self, site: Site) -> Result<Duration> {
         let milliseconds = self.event().milliseconds_until(later.event(), site)?;
         Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
@@ -70,7 +70,7 @@ pub(in crate::profile) trait Listener {
     fn hear(&mut self, span: &Finished, site: Site) -> Result<()>;
 }
 
-/// Those who were listening when a span began.
+/// The listeners that were registered when a span began.
 pub(super) type Listeners = Vec<Weak<RefCell<dyn Listener>>>;
 
 #[derive(Default)]

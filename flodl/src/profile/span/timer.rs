@@ -113,7 +113,7 @@ impl Totals {
         Self { device, rows: HashMap::new() }
     }
 
-    /// None if the span's time is part of another's among the others.
+    /// The row for `path`. Past `MOST_ROWS`, new names share an `OTHERS` row, and spans nested in them get `None`.
     fn total(&mut self, path: &[String]) -> Option<&mut Total> {
         let known =
             (1..=path.len()).take_while(|&depth| self.rows.contains_key(&path[..depth])).count();
@@ -158,7 +158,7 @@ pub struct SpanRow {
     pub path: Vec<String>,
     /// How often it ran.
     pub calls: usize,
-    /// How many of those have a time. One has none if thousands were already waiting for the GPU.
+    /// How many of the calls were timed. A call is not if thousands of spans were already waiting for the GPU.
     pub timed: usize,
     /// The sum of those times.
     pub total: Duration,
@@ -176,12 +176,12 @@ pub struct SpanRow {
 pub struct SpanTable {
     /// Where the times were taken.
     pub device: Device,
-    /// Each comes before those inside it.
+    /// One row for each path. A span's row comes before the rows of the spans inside it.
     pub rows: Vec<SpanRow>,
 }
 
 impl SpanTable {
-    /// The time of the spans directly inside `path`. One that has not ended counts as those in it.
+    /// The time of the spans directly inside `path`. A span that has not ended counts as the sum of its children.
     fn time_within(&self, path: &[String]) -> Duration {
         let inside = self
             .rows

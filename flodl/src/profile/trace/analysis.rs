@@ -9,7 +9,7 @@ use super::intervals::{covered, nesting};
 use super::{Activity, ActivityKind, Trace, costs};
 use crate::text::{Table, grouped, percent, size, time};
 
-/// The totals of one operator. What the operators that it calls do is theirs.
+/// The totals of one operator, excluding the operators that it calls.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct OpRow {
@@ -81,7 +81,7 @@ impl Trace {
         (!transfers.is_zero()).then(|| (transfers + kernels - either).div_duration_f64(transfers))
     }
 
-    /// The tracing thread's, by operator, with the most time on the GPU first, and then the most on the host.
+    /// The totals of the tracing thread's operators, sorted by GPU time and then by host time, longest first.
     pub fn ops(&self) -> Vec<OpRow> {
         self.rows_of(ActivityKind::Op, None)
     }
@@ -92,7 +92,8 @@ impl Trace {
         Vec::from_iter(BTreeSet::from_iter(names))
     }
 
-    /// Like [`ops`](Self::ops), for one of those. Its operations have the names by which they were called.
+    /// Like [`ops`](Self::ops), for a thread that `threads` lists. Its operations have the names by which they were
+    /// called.
     pub fn ops_of(&self, thread: &str) -> Vec<OpRow> {
         self.rows_of(ActivityKind::Op, Some(thread))
     }
@@ -120,7 +121,7 @@ impl Trace {
         sorted(rows, |row| (row.gpu, row.host))
     }
 
-    /// By kernel or kind of copy, with the most time first.
+    /// The totals of each kernel or kind of copy, with the most time first.
     pub fn kernels(&self) -> Vec<KernelRow> {
         let mut rows = BTreeMap::<_, KernelRow>::new();
         for work in self.activities.iter().filter(|activity| activity.is_gpu_work()) {
@@ -201,7 +202,7 @@ impl Trace {
         ]
     }
 
-    /// Those that have rows, with their titles. The last column of each is a share.
+    /// The tables that have rows, with their titles. The last column of each is a share.
     pub(super) fn tables(&self) -> Vec<(&'static str, Table)> {
         let share = |part: Duration, whole: Duration| {
             percent(part.div_duration_f64(whole.max(Duration::from_nanos(1))))

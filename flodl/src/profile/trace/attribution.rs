@@ -38,10 +38,10 @@ pub(crate) struct Source {
 /// What a node of a compiled step must do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Cost {
-    /// Each that it reads and each that it writes, once.
+    /// The bytes read plus the bytes written, counting none twice.
     pub bytes: usize,
     pub flops: usize,
-    /// That of its products, if it is one that may be limited by arithmetic.
+    /// The dtype in which the node multiplies, if the node may be limited by arithmetic.
     pub dtype: Option<DType>,
     /// It is a convolution of `f32` that runs on tensor cores.
     pub is_tf32: bool,
@@ -73,7 +73,7 @@ pub(crate) struct Bound<'a> {
 }
 
 pub(crate) struct Attributor {
-    /// It tells one trace from another.
+    /// Distinguishes this trace from others.
     pub id: u64,
     watch: Watch,
     /// By storages: the module of each parameter and of each cast of one, and its size.
@@ -86,7 +86,7 @@ pub(crate) struct Attributor {
     labels: Vec<Labelled>,
 }
 
-/// What the attributor of this thread makes of it, if a model is being traced.
+/// Calls `visit` with this thread's attributor, if a model is being traced.
 #[inline]
 pub(crate) fn with<R>(visit: impl FnOnce(&mut Attributor) -> R) -> Option<R> {
     let current = CURRENT.try_with(|current| current.borrow().clone()).ok()??;
@@ -171,7 +171,7 @@ impl Attributor {
         if !Pass::is_running() && source.phase == Phase::Forward {
             self.forward.push((inspect::next_node(), source));
         }
-        // One call may update all parameters, so it does not tell whose state this is.
+        // One optimizer call may update all parameters, so its state cannot be attributed to one module.
         let (user, what) = match source.phase {
             Phase::Update if op.name() != "copy_" => (None, "optimizer state"),
             _ => (Some(source), "tensor from before the trace"),

@@ -22,7 +22,7 @@ pub struct TraceComparison<'a> {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Difference {
-    /// A span's has those around it, with `/` between them.
+    /// The name. For a span it is the path: the enclosing spans' names and its own, joined by `/`.
     pub name: String,
     /// How often it ran.
     pub calls: [usize; 2],
@@ -31,28 +31,28 @@ pub struct Difference {
 }
 
 impl Trace {
-    /// Compares it with a trace of as many steps of another version of the work.
+    /// Compares this trace with an earlier one, which should cover the same number of steps.
     pub fn against<'a>(&'a self, earlier: &'a Self) -> TraceComparison<'a> {
         TraceComparison { before: earlier, after: self }
     }
 }
 
 impl TraceComparison<'_> {
-    /// The largest change comes first, here and in the other lists.
+    /// The differences by kernel. The largest change comes first, here and in the other lists.
     pub fn kernels(&self) -> Vec<Difference> {
         self.differences(|trace| {
             trace.kernels().into_iter().map(|row| (row.name, row.calls, row.total)).collect()
         })
     }
 
-    /// By their time on the host.
+    /// The differences by operator, in time on the host.
     pub fn ops(&self) -> Vec<Difference> {
         self.differences(|trace| {
             trace.ops().into_iter().map(|row| (row.name, row.calls, row.host)).collect()
         })
     }
 
-    /// By their paths.
+    /// The differences by span, matched by path.
     pub fn spans(&self) -> Vec<Difference> {
         self.differences(|trace| {
             trace.spans.rows.iter().map(|row| (row.path.join("/"), row.calls, row.total)).collect()

@@ -40,7 +40,7 @@ pub struct KernelCost {
     pub flops: usize,
     /// The time of one call at the device's peak bandwidth or at its peak rate of arithmetic, whichever is longer.
     pub least: Duration,
-    /// Whether arithmetic gives that time.
+    /// Whether arithmetic, and not bandwidth, determines `least`.
     pub is_compute_bound: bool,
 }
 
@@ -55,7 +55,7 @@ impl KernelCost {
         self.least.div_duration_f64(self.mean().max(Duration::from_nanos(1)))
     }
 
-    /// What all its calls would save at that limit.
+    /// The time that all its calls would save if they ran at the device's limit.
     pub fn possible_saving(&self) -> Duration {
         self.total.saturating_sub(self.least.mul_f64(self.calls as f64))
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-/// The time in which at least one is going on. They must be in the order of their starts.
+/// The time covered by at least one interval. The intervals must be sorted by start.
 pub(super) fn covered(intervals: impl Iterator<Item = Range<Duration>>) -> Duration {
     let (mut total, mut reached) = (Duration::ZERO, Duration::ZERO);
     for Range { start, end } in intervals {
@@ -13,8 +13,8 @@ pub(super) fn covered(intervals: impl Iterator<Item = Range<Duration>>) -> Durat
     total
 }
 
-/// For each, in the order of their starts and the longer first, the places of those that it lies
-/// within.
+/// Visits each interval with the indices of the intervals that enclose it. The intervals must be sorted by start, and
+/// the longer first.
 pub(super) fn nesting(
     intervals: impl Iterator<Item = Range<Duration>>,
     mut visit: impl FnMut(usize, &[usize]),

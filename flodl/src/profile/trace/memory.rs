@@ -28,7 +28,7 @@ pub struct MemoryProfile {
 pub struct Holder {
     /// Such as `parameter` or `intermediate result`.
     pub what: &'static str,
-    /// What made them. For those from before the trace, it is what first used them.
+    /// Where the tensors were made. For tensors from before the trace, where they were first used.
     pub origin: Option<Origin>,
     /// How many there are.
     pub count: usize,
@@ -100,7 +100,7 @@ impl Storages {
         self.holdings[self.known.get(&tensor.metadata().storage)?.1].source
     }
 
-    /// Unless it is known, it has been there since before the trace.
+    /// Notes an operand's storage. A storage that is not known yet is taken to predate the trace.
     pub fn find(&mut self, tensor: &Handle, source: Option<Source>, what: &'static str) {
         self.insert(
             tensor,

@@ -54,7 +54,7 @@ pub struct Trace {
     /// On a GPU, the most bytes that tensors held meanwhile. A replay's intermediate results are not
     /// among them. On the CPU, the most that the process has ever had resident.
     pub peak_memory: usize,
-    /// On a GPU, the most bytes that the allocator held meanwhile, those of compiled steps too.
+    /// On a GPU, the most bytes that the allocator held during the trace, including compiled steps' memory.
     pub peak_reserved: Option<usize>,
     /// The totals of the spans.
     pub spans: SpanTable,
@@ -105,7 +105,7 @@ pub struct Activity {
     pub stream: Option<u32>,
     /// The line that called flodl, for what the host did.
     pub location: Option<&'static Location<'static>>,
-    /// Such as `worker 1` or `loader 2`, for what such a thread did.
+    /// The thread's name, such as `worker 1` or `loader 2`, if a worker or a loader did this.
     pub thread: Option<String>,
     /// For a compiled step's kernel in the trace [of a model](Trace::of_model), where it comes from.
     pub origin: Option<Origin>,

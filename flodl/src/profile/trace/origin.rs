@@ -23,13 +23,13 @@ impl fmt::Display for Phase {
     }
 }
 
-/// Where some work or a tensor comes from. For a kernel that does several operations, it is the first.
+/// Where some work or a tensor comes from. A fused kernel has the origin of its first operation.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub struct Origin {
     /// The module's path, such as `blocks.3.attention`. The model's own is empty.
     pub module: Option<String>,
-    /// The work is outside the model, as a loss is, and uses that module's result.
+    /// Whether the work is outside the model, as a loss is, and uses the result of `module`.
     pub is_after_module: bool,
     /// The part of the step.
     pub phase: Phase,

@@ -131,8 +131,8 @@ fn lead_in(gpu: Gpu, site: Site) -> Result<()> {
     (0..COUNT.fetch_add(2, Ordering::Relaxed)).try_for_each(|_| stream.stall(Duration::ZERO, site))
 }
 
-/// An event right behind a kernel. The profiler has the time of the one, and events can be timed
-/// from the other.
+/// Records an event right after a kernel, to align two clocks: the profiler has the kernel's time, and other events can
+/// be timed from this event.
 fn anchor(gpu: Gpu, site: Site) -> Result<Rc<Stamp>> {
     let (stream, stamp) = (StreamId::current(gpu, site)?, Stamp::unrecorded(gpu, site)?);
     stream.stall(Duration::from_millis(2), site)?;

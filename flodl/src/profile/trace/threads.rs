@@ -47,8 +47,8 @@ pub(super) fn activities(mut entries: Vec<Entry>, origin: Instant) -> Vec<Activi
     each.collect()
 }
 
-/// The operation that made each launch, by their numbers. A track is taken for the thread that was in an operation at
-/// most of its launches.
+/// Maps each launch's id to the id of the operation that made it. Each profiler track is assigned to the thread whose
+/// operations overlap most of the track's launches.
 pub(super) fn owners(launches: &[Launch], activities: &[Activity]) -> HashMap<u64, u64> {
     let (mut threads, mut tracks) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
     for op in activities.iter().filter(|own| own.kind == ActivityKind::Op && own.thread.is_some()) {

@@ -13,14 +13,14 @@ use crate::raw::status::check;
 /// The driver maps memory in multiples of this.
 const PAGE: usize = 2 << 20;
 
-/// Addresses of a GPU, of which the first have memory.
+/// A reserved range of a GPU's virtual addresses, of which a prefix is backed by memory.
 pub struct AddressRange {
     gpu: Gpu,
     start: usize,
     capacity: usize,
     /// The sizes of the blocks that were mapped, in order.
     blocks: Vec<usize>,
-    /// How many bytes after those repeat the first block.
+    /// How many bytes after `blocks` are mapped again to the first block's memory.
     mirrored: usize,
 }
 
@@ -133,7 +133,7 @@ impl Usage {
 }
 
 impl Gpu {
-    /// That of libtorch's allocator and of all address ranges.
+    /// The combined memory statistics of libtorch's allocator and all address ranges.
     pub fn memory(self, site: Site) -> Result<flodl_memory> {
         let all = USAGE.lock();
         Ok(all

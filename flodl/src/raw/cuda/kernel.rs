@@ -22,7 +22,7 @@ pub enum Binding<'a> {
     Bits(u64),
     Read(&'a Handle),
     Written(&'a Handle),
-    /// One of those three for each eight bytes of a struct.
+    /// A `Bits`, `Read` or `Written` for each eight bytes of a struct.
     Struct(Vec<Binding<'a>>),
     /// A tensor map of a tensor that is read or written, with its bits as for `FLODL_ARGUMENT_MAP`.
     Map(Box<Binding<'a>>, u64),

@@ -31,7 +31,7 @@ unsafe impl Send for Block {}
 unsafe impl Sync for Block {}
 
 impl Block {
-    /// After a device fault that cannot be known, and the block is never idle.
+    /// Whether no copy is using the block. After a device fault that cannot be known, so the answer is false.
     fn is_idle(&self, site: Site) -> bool {
         self.fence.as_ref().is_none_or(|fence| fence.peek(site).unwrap_or(false))
     }

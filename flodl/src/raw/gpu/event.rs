@@ -66,7 +66,7 @@ impl EventHandle {
         self.pointer.cast()
     }
 
-    /// Another library may have recorded its own.
+    /// An event from another library counts as recorded, since that library may have recorded it.
     pub fn was_recorded(&self) -> bool {
         self.record.load(Relaxed) != 0 || self.owner.is_some()
     }

@@ -72,8 +72,8 @@ impl Check {
         self.ordering.wait(number, moment);
     }
 
-    /// The engine puts events between the streams of a backward pass, unseen. Taking the pass as
-    /// one chain orders at least what those do, so it raises no false alarm.
+    /// Autograd's engine synchronises a backward pass's streams with events that we cannot see. Treating the pass as
+    /// one sequence orders at least what those events do, so it raises no false alarm.
     fn continue_backward(&mut self, stream: StreamId) {
         if let Some(latest) = BACKWARD.get().filter(|&latest| latest != stream) {
             let moment = self.now(latest);
@@ -99,7 +99,7 @@ pub(super) fn event_dropped(event: usize) {
     with(|check| check.events.remove(&event));
 }
 
-/// Work that the host is about to ask after. It is noted first, since other threads may add more.
+/// The work that the host is about to query or wait for. It is noted beforehand, since other threads may add more.
 #[must_use]
 pub(in crate::raw) struct Awaited(Vec<Clock>);
 

@@ -24,13 +24,13 @@ pub enum Event<'a> {
     GradWrite(&'a Handle),
     /// This flag, such as a layer's mode, is about to be read or set.
     Flag(&'a Rc<Cell<bool>>),
-    /// Something that only the host can do, in words that follow "it".
+    /// Work that only the host can do, described as a verb phrase such as "takes a checkpoint".
     HostWork(&'static str),
     /// Other code gets a stream or a tensor's address, and may queue work that is no operator.
     ForeignWork,
-    /// What follows, until this comes with false, makes state that later steps go on using.
+    /// `Setup(true)` and `Setup(false)` bracket work that creates state which later steps go on using.
     Setup(bool),
-    /// Work on the GPU that a graph can hold, if the host does this for each replay.
+    /// GPU work that can be replayed, provided that the host runs this hook for each replay.
     ReplayHook(&'a Rc<dyn ReplayHook>),
     /// A span begins or ends. An observer that defers work puts the number of this point in the cell.
     Mark(&'a Cell<Option<usize>>),
@@ -47,7 +47,7 @@ pub enum StreamEvent<'a> {
     Made(StreamId),
     /// It is about to become the current one.
     Entered(StreamId),
-    /// The first waits for the second.
+    /// The first stream waits for the second.
     WaitsForStream(StreamId, StreamId),
     WaitsForEvent(StreamId, &'a Arc<EventHandle>),
     Records(StreamId, &'a Arc<EventHandle>),
@@ -55,13 +55,14 @@ pub enum StreamEvent<'a> {
 
 /// What the host must do around each run of a recorded step.
 pub trait ReplayHook {
-    /// It tells one from another when two recordings are compared.
+    /// Identifies the hook when two recordings are compared.
     fn name(&self) -> &str;
     /// Fails if the step must not run.
     fn check(&self) -> Result<()>;
     /// Comes in its place among the step's collectives, and may wait for other ranks.
     fn run(&self) -> Result<()>;
-    /// In place of that, before any of the step's work. It does not wait, and the next `check` says how it went.
+    /// An alternative to `run`, called before any of the step's work. It does not wait; the next `check` has the
+    /// outcome.
     fn start(&self) -> Result<()>;
     /// The step has failed with only a part of its work queued.
     fn abandon(&self, error: &crate::Error);
