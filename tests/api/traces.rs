@@ -97,7 +97,7 @@ fn a_users_names_stay_text_in_both_files() -> Result<()> {
     assert_eq!(html.matches("</script>").count(), 2);
     assert!(!html.contains("<img") && !html.contains("<!--") && !html.contains("://"));
     assert!(html.contains("&lt;/script&gt;&lt;img src=x onerror=alert(1)&gt; &quot;&amp;"));
-    let data = html.split_once("application/json\">").unwrap().1.split_once("</script>").unwrap().0;
+    let data = html.split_once("id=\"timeline\">").unwrap().1.split_once("</script>").unwrap().0;
     let data: Value = serde_json::from_str(data).unwrap();
     assert!(data["labels"].as_array().unwrap().iter().any(|label| label["name"] == HOSTILE));
     Ok(())

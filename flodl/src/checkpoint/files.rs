@@ -26,11 +26,11 @@ impl Files {
     pub fn add(&self, entries: &Entries, weights: &Weights, site: Site) -> Result<()> {
         self.sweep();
         let draft = format::draft(&self.newest, entries, site)?;
-        let spoiled = weights.spoiled(entries)?;
+        let non_finite = weights.non_finite(entries)?;
         let _turn = self.wait_for_turn();
         parts::check_present(entries, &self.newest, site)?;
-        let count = match spoiled.first() {
-            Some(key) => self.count_that_keeps_the_best(key, spoiled.len(), weights, site),
+        let count = match non_finite.first() {
+            Some(key) => self.count_that_keeps_the_best(key, non_finite.len(), weights, site),
             None => self.count,
         };
         if count > 1 && self.newest.exists() {
@@ -43,21 +43,21 @@ impl Files {
         Ok(())
     }
 
-    /// How many files to rotate when the new checkpoint has `spoiled` weights that are not finite. An older file with
+    /// How many files to rotate when the new checkpoint has `non_finite` weights that are not finite. An older file with
     /// fewer such weights is kept as `.1`, and later saves leave it there.
     fn count_that_keeps_the_best(
         &self,
         key: &str,
-        spoiled: usize,
+        non_finite: usize,
         weights: &Weights,
         site: Site,
     ) -> usize {
-        let spoiled_in = |path: &Path| {
-            let keys = format::read(path, site).and_then(|entries| weights.spoiled(&entries));
+        let non_finite_in = |path: &Path| {
+            let keys = format::read(path, site).and_then(|entries| weights.non_finite(&entries));
             keys.map_or(usize::MAX, |keys| keys.len())
         };
-        let (newest, second) = (spoiled_in(&self.newest), spoiled_in(&self.earlier(1)));
-        if newest.min(second) >= spoiled {
+        let (newest, second) = (non_finite_in(&self.newest), non_finite_in(&self.earlier(1)));
+        if newest.min(second) >= non_finite {
             return self.count;
         }
         notice(format_args!(

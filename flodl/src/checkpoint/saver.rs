@@ -101,10 +101,10 @@ impl Saver {
         let weights = resume::weights_of(state, site)?;
         parts::assemble(&mut entries, self.path(), &weights.cuts, site)
             .map_err(|error| self.with_advice(error, site))?;
-        let spoiled = weights.spoiled(&entries)?;
+        let non_finite = weights.non_finite(&entries)?;
         resume::restore(entries, None, &self.options, state, site)
             .map_err(|error| error.within(&path))?;
-        if let Some(key) = spoiled.first().filter(|_| earlier.exists()) {
+        if let Some(key) = non_finite.first().filter(|_| earlier.exists()) {
             let earlier = earlier.display();
             notice(format_args!(
                 "{key} is not finite in {path}; to go back, rename {earlier} to it"

@@ -8,7 +8,7 @@ use crate::raw::observe::state_epoch;
 /// not stay in phase with a step that changes every 2ⁿ calls.
 const FIRST_INTERVAL: u32 = 8;
 const LONGEST_INTERVAL: u32 = 1000;
-/// A hash in `Signs` that has had this many values with no change in the step is treated as noise and ignored.
+/// A hash in `Guards` that has had this many values with no change in the step is treated as noise and ignored.
 const MOST_VALUES: usize = 16;
 
 /// Schedules checks by the number of replays. `history` also schedules them by elapsed time.
@@ -39,16 +39,16 @@ impl Checks {
     }
 }
 
-/// Cheap signs that the closure may now do something else, so that it is checked before any replay.
+/// Cheap hashes whose change suggests that the closure now does something else, so that it is checked before any replay.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Signs {
+pub(super) struct Guards {
     /// A hash of the closure's captures.
     pub captures: u64,
     /// A hash of the reference counts of the tensors that the step uses. `None` until a recording has found them.
     pub holders: Option<u64>,
 }
 
-/// Which of the signs are new.
+/// Which of the guards are new.
 #[derive(Clone, Copy)]
 pub(super) struct News {
     pub captures: bool,
@@ -57,32 +57,32 @@ pub(super) struct News {
     pub parameters: bool,
 }
 
-/// The signs under which a variant has been seen to be the same.
+/// The guards under which a variant has been seen to be the same.
 #[derive(Default)]
-pub(super) struct KnownSigns {
+pub(super) struct KnownGuards {
     captures: Vec<u64>,
     holders: Vec<u64>,
     epoch: u64,
 }
 
-impl KnownSigns {
+impl KnownGuards {
     pub fn has_captures(&self, captures: u64) -> bool {
         self.captures.contains(&captures)
     }
 
-    pub fn news(&self, signs: Signs) -> News {
+    pub fn news(&self, guards: Guards) -> News {
         let is_new = |known: &[u64], value| known.len() < MOST_VALUES && !known.contains(&value);
         News {
-            captures: is_new(&self.captures, signs.captures),
-            holders: signs.holders.is_some_and(|holders| is_new(&self.holders, holders)),
+            captures: is_new(&self.captures, guards.captures),
+            holders: guards.holders.is_some_and(|holders| is_new(&self.holders, holders)),
             parameters: self.epoch != state_epoch(),
         }
     }
 
-    pub fn add(&mut self, signs: Signs) {
-        let news = self.news(signs);
-        self.captures.extend(news.captures.then_some(signs.captures));
-        self.holders.extend(signs.holders.filter(|_| news.holders));
+    pub fn add(&mut self, guards: Guards) {
+        let news = self.news(guards);
+        self.captures.extend(news.captures.then_some(guards.captures));
+        self.holders.extend(guards.holders.filter(|_| news.holders));
         self.epoch = state_epoch();
     }
 }

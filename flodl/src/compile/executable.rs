@@ -101,10 +101,10 @@ impl<'a> Run<'a> {
                 .get(&operand.buffer)
                 .map_or_else(|| job.view(operand, site), |own| Ok(own.clone()))
         })?;
-        let steering = Steering::new(job, at, call);
+        let allocator = PlannedAllocator::new(job, at, call);
         let invoke = || call_kernel(call.op, &args, call.grad_enabled, site);
         let results = self.invoker.around(call, site, || match program.device.is_cuda() {
-            true => Gpu::new(program.device, site)?.redirecting(&steering, invoke),
+            true => Gpu::new(program.device, site)?.redirecting(&allocator, invoke),
             false => invoke(),
         })?;
 
@@ -131,7 +131,7 @@ impl<'a> Run<'a> {
                 self.unplaced.insert(expected.buffer, found);
             } else if expected.numel() > 0 && !is_in_place() {
                 // The result may occupy another result's planned address, so copy it out before that is overwritten.
-                let is_steered = steering.gave(found.metadata().address);
+                let is_steered = allocator.gave(found.metadata().address);
                 strays.push((if is_steered { copy_of(&found, site)? } else { found }, expected));
             }
         }
@@ -143,24 +143,24 @@ impl<'a> Run<'a> {
 
 /// Gives a call the planned addresses for the allocations that its probe saw. Any other is left to
 /// libtorch, which may be setting up something to keep.
-struct Steering<'a> {
+struct PlannedAllocator<'a> {
     job: &'a Job,
     call: &'a Call,
     workspace: usize,
-    state: RefCell<Steered>,
+    state: RefCell<Allocations>,
 }
 
-struct Steered {
+struct Allocations {
     expected: Vec<Allocation>,
     taken: FirstFit,
     given: Vec<usize>,
 }
 
-impl<'a> Steering<'a> {
+impl<'a> PlannedAllocator<'a> {
     fn new(job: &'a Job, at: usize, call: &'a Call) -> Self {
         let Executable { code, probes, .. } = &*job.executable;
         let expected = probes.get(&at).map(|probe| probe.allocations.clone()).unwrap_or_default();
-        let state = Steered { expected, taken: FirstFit::default(), given: Vec::new() };
+        let state = Allocations { expected, taken: FirstFit::default(), given: Vec::new() };
         Self {
             job,
             call,
@@ -174,7 +174,7 @@ impl<'a> Steering<'a> {
     }
 }
 
-impl Allocator for Steering<'_> {
+impl Allocator for PlannedAllocator<'_> {
     fn allocate(&self, bytes: usize) -> Option<usize> {
         let mut state = self.state.borrow_mut();
         let next = state.expected.iter().position(|allocation| allocation.bytes == bytes)?;

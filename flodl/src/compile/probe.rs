@@ -56,7 +56,7 @@ pub(super) enum Request {
 }
 
 /// The call without what cannot matter to a probe: its results, and where in the program its tensors are.
-pub(super) fn essence(call: &Call) -> Call {
+pub(super) fn canonical_call(call: &Call) -> Call {
     let mut bare =
         Call { grad_enabled: call.grad_enabled, ..Call::new(call.op, call.args.clone()) };
     let mut seen: HashMap<usize, (usize, usize)> = HashMap::default();
@@ -83,7 +83,7 @@ pub(super) struct Trial<'a> {
 }
 
 impl<'a> Trial<'a> {
-    /// `call` must be an [`essence`], and `memory` gives a vector of that many bytes.
+    /// `call` must come from [`canonical_call`], and `memory` gives a vector of that many bytes.
     pub fn new(
         call: &'a Call,
         generators: &[GeneratorHandle],

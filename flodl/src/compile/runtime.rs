@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use super::builder::{Builder, Built};
 use super::executable::Executable;
 use super::machine::{GpuMachine, Machine};
-use super::probe::{Outcome, Probe, essence};
+use super::probe::{Outcome, Probe, canonical_call};
 use super::tuner::Tuner;
 use crate::device::Device;
 use crate::error::{Result, Site};
@@ -22,7 +22,7 @@ const MOST_PROBES: usize = 1 << 17;
 
 pub(crate) struct Runtime {
     pub(super) machine: Box<dyn Machine>,
-    /// By the backend's settings and the call's essence.
+    /// By the backend's settings and the call's canonical form.
     probes: RefCell<HashMap<(u32, Call), Rc<Probe>>>,
     pub(super) builder: Builder,
     /// For each tuning contest, by its description, the index of the fastest alternative.
@@ -52,7 +52,7 @@ impl Runtime {
         if is_ours || call.op.name() == "launch" {
             return Ok(Rc::default());
         }
-        let key = (switch::shared_positions(), essence(call));
+        let key = (switch::shared_positions(), canonical_call(call));
         if let Some(probe) = self.probes.borrow().get(&key) {
             return Ok(probe.clone());
         }

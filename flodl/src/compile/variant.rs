@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::StepCall;
-use super::checks::{Checks, KnownSigns, News, Signs};
+use super::checks::{Checks, Guards, KnownGuards, News};
 use super::context::Context;
 use super::host_state::{Fit, Place};
 use super::key::Key;
@@ -31,7 +31,7 @@ const NEW_PARAMETERS: &str = "a layer or an optimizer is made or moved before ev
 pub(super) struct Variant {
     pub key: Key,
     pub life: Life,
-    pub signs: KnownSigns,
+    pub guards: KnownGuards,
     /// The step's call count when this variant was last used.
     pub last_call: u64,
     /// It uses no GPU, so it is watched as it runs.
@@ -59,17 +59,17 @@ struct Recorded<O> {
     recording: Recording,
     /// If the step has been taken.
     results: Option<O>,
-    signs: Signs,
+    guards: Guards,
 }
 
 impl Variant {
     pub fn new(key: Key, context: &Context) -> Self {
         let is_on_cpu = !context.settings.is_on_host_machine && !cuda::is_available();
-        let (life, signs) = (Life::New(0), KnownSigns::default());
+        let (life, guards) = (Life::New(0), KnownGuards::default());
         Self {
             key,
             life,
-            signs,
+            guards,
             last_call: 0,
             is_on_cpu,
             replays: 0,
@@ -92,8 +92,8 @@ impl Variant {
         if fit.is_none() && now.fit.is_some() {
             self.start_again(context);
         }
-        let signs = Signs { captures: call.captures, holders: fit.map(|fit| fit.holders) };
-        let news = self.signs.news(signs);
+        let guards = Guards { captures: call.captures, holders: fit.map(|fit| fit.holders) };
+        let news = self.guards.news(guards);
         let needs_sources = self.life.recording().is_some_and(Recording::needs_sources);
         let is_routine = |news: News| {
             !news.any()
@@ -123,7 +123,7 @@ impl Variant {
                 && recording.obstacle.is_none()
                 && is_routine(News { holders: false, ..news }) =>
             {
-                self.signs.add(signs);
+                self.guards.add(guards);
                 if build.is_some() && !context.history.has_had_time_to_build(*build_start) {
                     context.log.stats.eager += 1;
                     return replayer.run(recording, call.inputs, false, context, call.site);
@@ -143,7 +143,7 @@ impl Variant {
             _ => {}
         }
         let began = Instant::now();
-        let recorded = self.record(call, signs, context)?;
+        let recorded = self.record(call, guards, context)?;
         self.with_new_parameters = if news.parameters { self.with_new_parameters + 1 } else { 0 };
         let difference = self.life.recording().and_then(|before| {
             before.obstacle.clone().or_else(|| recorded.recording.difference(before))
@@ -167,7 +167,7 @@ impl Variant {
     fn record<O: TensorGroup>(
         &self,
         call: &mut StepCall<'_, O>,
-        signs: Signs,
+        guards: Guards,
         context: &Context,
     ) -> Result<Recorded<O>> {
         let mode = match self.is_on_cpu {
@@ -175,7 +175,7 @@ impl Variant {
             false => Mode::Deferring(context.settings.is_on_host_machine.then_some(Device::Cpu)),
         };
         let (recording, results) = record(call, mode, context)?;
-        Ok(Recorded { recording, results, signs })
+        Ok(Recorded { recording, results, guards })
     }
 
     /// Whether a change in captures, parameters or reference counts explains why the recording differs. Such a change
@@ -206,11 +206,11 @@ impl Variant {
         call: &mut StepCall<'_, O>,
         context: &mut Context,
     ) -> Result<O> {
-        let Recorded { recording, signs, .. } = &recorded;
+        let Recorded { recording, guards, .. } = &recorded;
         if difference.is_some() || matches!(self.life, Life::New(_)) {
-            self.signs = KnownSigns::default();
+            self.guards = KnownGuards::default();
         }
-        self.signs.add(*signs);
+        self.guards.add(*guards);
         let fault = match &self.life {
             Life::Replaying(..) | Life::CheckedOnCpu(_) => {
                 return self.check(recorded, difference, call, context);

@@ -87,7 +87,7 @@ impl Variants {
             .filter(|(_, (hash, own))| *hash == key.hash && own.key == *key);
         let mut siblings: Vec<_> = with_key.map(|(at, (_, variant))| (at, variant)).collect();
         siblings.sort_by_key(|(_, own)| {
-            (own.life.recording().is_some(), own.signs.has_captures(captures), own.last_call)
+            (own.life.recording().is_some(), own.guards.has_captures(captures), own.last_call)
         });
         let mut fits =
             siblings.iter().rev().map(|(at, own)| (*at, own.life.recording().map(|own| own.fit())));

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use super::Group;
 use super::links::{Links, Origin};
-use super::meeting::Meeting;
 use super::monitor::Monitor;
 use super::place::Place;
+use super::rendezvous::Rendezvous;
 use crate::error::{Error, ErrorKind, Result, Site, ensure};
 use crate::raw::c10d::Member;
 use crate::raw::cuda::Gpu;
@@ -98,9 +98,9 @@ impl GroupBuilder {
         let properties = gpu.map(|gpu| gpu.properties(site)).transpose()?;
         let identity =
             properties.map_or(0, |(_, found)| as_nccl_sees(found.uuid_start ^ found.uuid_end));
-        let mut meeting = Meeting::open(place, timeout, site)?;
+        let mut rendezvous = Rendezvous::open(place, timeout, site)?;
         if !self.python_ranks {
-            meeting.call_roll()?;
+            rendezvous.wait_for_ranks()?;
         }
         let unconnected = |error: Error| {
             site.error(
@@ -108,14 +108,14 @@ impl GroupBuilder {
                 format!("the ranks cannot connect: {}", error.message()),
             )
         };
-        let prefixes = ["gloo", "nccl"].map(|backend| format!("{}/{backend}", meeting.prefix));
+        let prefixes = ["gloo", "nccl"].map(|backend| format!("{}/{backend}", rendezvous.prefix));
         let prefix = if self.python_ranks { PYTHON_PREFIX } else { &prefixes[0] };
-        let member = Member { store: &meeting.store, prefix, rank, size, timeout };
-        let gloo = Arc::new(member.gloo(meeting.own_address, site).map_err(unconnected)?);
+        let member = Member { store: &rendezvous.store, prefix, rank, size, timeout };
+        let gloo = Arc::new(member.gloo(rendezvous.own_address, site).map_err(unconnected)?);
         let origin = Origin {
-            store: meeting.store.clone(),
-            prefix: meeting.prefix.clone(),
-            own_address: meeting.own_address,
+            store: rendezvous.store.clone(),
+            prefix: rendezvous.prefix.clone(),
+            own_address: rendezvous.own_address,
             timeout,
             splits: 0.into(),
             nccl: Default::default(),
@@ -143,7 +143,8 @@ impl GroupBuilder {
             links.nccl = Some((links.origin.nccl.add(nccl), device));
         }
         let communicators = links.origin.nccl.clone();
-        links.monitor = Some(Rc::new(Monitor::start(meeting, move || communicators.abort(site))?));
+        links.monitor =
+            Some(Rc::new(Monitor::start(rendezvous, move || communicators.abort(site))?));
         Ok(links)
     }
 }

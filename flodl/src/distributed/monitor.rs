@@ -1,6 +1,6 @@
 //! A thread that finds out which rank has failed, and tells all the others.
 //!
-//! Each rank writes a heartbeat (`Pulse`) to the store: how many beats it has sent, and how many collectives it has
+//! Each rank writes a `Heartbeat` to the store: how many beats it has sent, and how many collectives it has
 //! begun. The first rank to detect a failure writes its cause there (the verdict), which ends the group.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -9,8 +9,8 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::meeting::Meeting;
 use super::named;
+use super::rendezvous::Rendezvous;
 use crate::error::Result;
 use crate::raw::exit;
 
@@ -46,18 +46,19 @@ pub(super) struct Monitor {
 
 impl Monitor {
     /// `abort` runs on the thread after a verdict.
-    pub fn start(meeting: Meeting, abort: impl FnOnce() + Send + 'static) -> Result<Self> {
+    pub fn start(rendezvous: Rendezvous, abort: impl FnOnce() + Send + 'static) -> Result<Self> {
         let ((requests, inbox), (finishing, finished)) = (mpsc::channel(), mpsc::channel());
-        let (shared, holder) = (Arc::<Shared>::default(), meeting.place.holder());
-        let mut watcher = Watcher { meeting, shared: shared.clone(), beats: 0 };
+        let (shared, holder) = (Arc::<Shared>::default(), rendezvous.place.holder());
+        let mut watcher = Watcher { rendezvous, shared: shared.clone(), beats: 0 };
         let watch = move || {
             let verdict = watcher.watch(&inbox);
-            let gone =
-                || format!("{} has exited, or cannot be reached", watcher.meeting.place.holder());
+            let gone = || {
+                format!("{} has exited, or cannot be reached", watcher.rendezvous.place.holder())
+            };
             let verdict = verdict.unwrap_or_else(|_| Some(gone()));
-            let Watcher { meeting, shared, .. } = watcher;
+            let Watcher { rendezvous, shared, .. } = watcher;
             if let Some(verdict) = verdict {
-                if meeting.place.holds_store() {
+                if rendezvous.place.holds_store() {
                     // Keeps the store alive so that the other ranks can read the verdict before this process exits.
                     thread::sleep(3 * BEAT);
                 }
@@ -66,7 +67,7 @@ impl Monitor {
                 drop(finishing);
                 abort();
             } else {
-                drop((meeting, abort));
+                drop((rendezvous, abort));
             }
         };
         exit::guard_present_state();
@@ -114,13 +115,13 @@ impl Monitor {
 }
 
 struct Watcher {
-    meeting: Meeting,
+    rendezvous: Rendezvous,
     shared: Arc<Shared>,
     beats: u64,
 }
 
 #[derive(Clone, PartialEq)]
-struct Pulse {
+struct Heartbeat {
     beats: String,
     begun: u64,
 }
@@ -129,18 +130,18 @@ impl Watcher {
     /// Returns the verdict, or `None` when this rank leaves. Each rank watches the next rank's heartbeat, since a host
     /// that is waiting for its GPU is in no collective that could report a failure.
     fn watch(&mut self, inbox: &Receiver<Request>) -> Result<Option<String>> {
-        let (place, timeout) = (&self.meeting.place, self.meeting.timeout);
+        let (place, timeout) = (&self.rendezvous.place, self.rendezvous.timeout);
         let next = (place.rank + 1) % place.size;
-        let (mut heard, mut when) = (self.pulse_of(next)?, Instant::now());
+        let (mut heard, mut when) = (self.heartbeat_of(next)?, Instant::now());
         let reason = loop {
             if let Some(verdict) = self.beat()? {
                 return Ok(Some(verdict));
             }
-            let pulse = self.pulse_of(next)?;
-            if pulse.beats == LEFT && pulse.begun < self.shared.begun.load(Relaxed) {
+            let heartbeat = self.heartbeat_of(next)?;
+            if heartbeat.beats == LEFT && heartbeat.begun < self.shared.begun.load(Relaxed) {
                 break left_early(&[next]);
-            } else if pulse != heard || pulse.beats == LEFT {
-                (heard, when) = (pulse, Instant::now());
+            } else if heartbeat != heard || heartbeat.beats == LEFT {
+                (heard, when) = (heartbeat, Instant::now());
             } else if when.elapsed() > timeout.max(HEARING * BEAT) {
                 break silent(&[next]);
             }
@@ -156,23 +157,23 @@ impl Watcher {
             }
         };
         let _running = exit::postpone();
-        Ok(Some(self.meeting.claim("verdict", &reason).unwrap_or(reason)))
+        Ok(Some(self.rendezvous.claim("verdict", &reason).unwrap_or(reason)))
     }
 
     fn write_pulse(&self, beats: &str) -> Result<()> {
-        let (rank, begun) = (self.meeting.place.rank, self.shared.begun.load(Relaxed));
-        self.meeting.set(&format!("pulse/{rank}"), &format!("{beats} {begun}"))
+        let (rank, begun) = (self.rendezvous.place.rank, self.shared.begun.load(Relaxed));
+        self.rendezvous.set(&format!("pulse/{rank}"), &format!("{beats} {begun}"))
     }
 
-    fn pulse_of(&self, rank: usize) -> Result<Pulse> {
+    fn heartbeat_of(&self, rank: usize) -> Result<Heartbeat> {
         let _running = exit::postpone();
-        let text = self.meeting.get(&format!("pulse/{rank}"))?;
+        let text = self.rendezvous.get(&format!("pulse/{rank}"))?;
         let (beats, begun) = text.split_once(' ').unwrap_or_default();
-        Ok(Pulse { beats: beats.to_owned(), begun: begun.parse().unwrap_or(0) })
+        Ok(Heartbeat { beats: beats.to_owned(), begun: begun.parse().unwrap_or(0) })
     }
 
-    fn pulses(&self) -> Result<Vec<Pulse>> {
-        (0..self.meeting.place.size).map(|rank| self.pulse_of(rank)).collect()
+    fn heartbeats(&self) -> Result<Vec<Heartbeat>> {
+        (0..self.rendezvous.place.size).map(|rank| self.heartbeat_of(rank)).collect()
     }
 
     /// Writes a heartbeat, and returns the verdict if any rank has written one.
@@ -180,23 +181,23 @@ impl Watcher {
         let _running = exit::postpone();
         self.beats += 1;
         self.write_pulse(&self.beats.to_string())?;
-        Ok(Some(self.meeting.get("verdict")?).filter(|verdict| !verdict.is_empty()))
+        Ok(Some(self.rendezvous.get("verdict")?).filter(|verdict| !verdict.is_empty()))
     }
 
     fn diagnose(&mut self, message: &str) -> Result<String> {
-        let before = self.pulses()?;
+        let before = self.heartbeats()?;
         for _ in 0..HEARING {
             thread::sleep(BEAT);
             if let Some(verdict) = self.beat()? {
                 return Ok(verdict);
             }
         }
-        let (after, begun) = (self.pulses()?, self.shared.begun.load(Relaxed));
+        let (after, begun) = (self.heartbeats()?, self.shared.begun.load(Relaxed));
         let those = |test: &dyn Fn(usize) -> bool| {
             Some(Vec::from_iter((0..after.len()).filter(|&rank| test(rank))))
                 .filter(|ranks| !ranks.is_empty())
         };
-        let least = after.iter().map(|pulse| pulse.begun).min().unwrap_or(0);
+        let least = after.iter().map(|heartbeat| heartbeat.begun).min().unwrap_or(0);
         let is_behind = |rank: usize| after[rank].begun == least && least < begun;
         Ok(
             if let Some(ranks) =
@@ -210,12 +211,12 @@ impl Watcher {
                 format!(
                     "{} stalled, and did not reach this collective within {:?}",
                     named(&ranks),
-                    self.meeting.timeout
+                    self.rendezvous.timeout
                 )
             } else {
                 format!(
                     "all ranks are alive, and rank {} cannot reach some: {message}",
-                    self.meeting.place.rank
+                    self.rendezvous.place.rank
                 )
             },
         )
@@ -224,7 +225,7 @@ impl Watcher {
     fn leave(&self) -> Result<bool> {
         self.write_pulse(LEFT)?;
         let start = Instant::now();
-        while self.pulses()?.iter().any(|pulse| pulse.beats != LEFT) {
+        while self.heartbeats()?.iter().any(|heartbeat| heartbeat.beats != LEFT) {
             // Long enough for the others to find out, if they still expected this rank.
             if start.elapsed() > 2 * HEARING * BEAT {
                 return Ok(false);

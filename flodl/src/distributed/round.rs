@@ -17,15 +17,15 @@ pub(super) const SUM: Collective = Collective::AllReduce(Combine::Sum);
 /// One averaging of all gradients. Buckets leave in their order, which is the same on every rank.
 pub(super) struct Round {
     links: Rc<Links>,
-    parcels: Vec<Parcel>,
-    /// The all-reduces started so far, one for each of the leading `parcels`.
+    states: Vec<BucketState>,
+    /// The all-reduces started so far, one for each of the leading `states`.
     sent: Vec<Pending>,
     /// This rank's fraction of all ranks' samples, by which its gradients are weighted.
     share: Tensor,
     site: Site,
 }
 
-struct Parcel {
+struct BucketState {
     bucket: Bucket,
     vector: Tensor,
     is_packed: Vec<bool>,
@@ -43,7 +43,7 @@ impl Round {
         loss: Option<&Tensor>,
         site: Site,
     ) -> Result<()> {
-        let (mut parcels, mut places) = (Vec::new(), Vec::new());
+        let (mut states, mut places) = (Vec::new(), Vec::new());
         for (number, bucket) in buckets.into_iter().enumerate() {
             let count = bucket.slots.len();
             places.extend(
@@ -54,7 +54,7 @@ impl Round {
                     .map(|(at, slot)| (slot.parameter.clone(), number, at)),
             );
             let (vector, is_packed) = (bucket.vector()?, vec![false; count]);
-            parcels.push(Parcel {
+            states.push(BucketState {
                 bucket,
                 vector,
                 is_packed,
@@ -63,55 +63,55 @@ impl Round {
                 streams: Vec::new(),
             });
         }
-        let round = Rc::new(RefCell::new(Self { links, parcels, sent: Vec::new(), share, site }));
+        let round = Rc::new(RefCell::new(Self { links, states, sent: Vec::new(), share, site }));
         if let Some(loss) = loss {
             let _unhook = OnDrop(|| {
                 places
                     .iter()
                     .for_each(|(parameter, ..)| drop(parameter.0.set_arrival_hook(None, site)))
             });
-            for &(ref parameter, parcel, slot) in &places {
+            for &(ref parameter, state, slot) in &places {
                 let round = round.clone();
                 let hook =
-                    Box::new(move |_: &[_], _: &mut [_]| round.borrow_mut().pack(parcel, slot));
+                    Box::new(move |_: &[_], _: &mut [_]| round.borrow_mut().pack(state, slot));
                 parameter.0.set_arrival_hook(Some(hook), site)?;
             }
             loss.backward()?;
         }
         let mut round = round.borrow_mut();
-        for &(_, parcel, slot) in &places {
-            if !round.parcels[parcel].is_packed[slot] {
-                round.pack(parcel, slot)?;
+        for &(_, state, slot) in &places {
+            if !round.states[state].is_packed[slot] {
+                round.pack(state, slot)?;
             }
         }
         round.deliver()
     }
 
     /// Copies one gradient, weighted, and sends what is then ready.
-    fn pack(&mut self, parcel: usize, at: usize) -> Result<()> {
-        let (parcel, site) = (&mut self.parcels[parcel], self.site);
-        let (slot, device) = (&parcel.bucket.slots[at], parcel.vector.device());
+    fn pack(&mut self, state: usize, at: usize) -> Result<()> {
+        let (state, site) = (&mut self.states[state], self.site);
+        let (slot, device) = (&state.bucket.slots[at], state.vector.device());
         ensure!(
-            !parcel.is_packed[at],
+            !state.is_packed[at],
             site,
             Autograd,
             "a gradient was added to twice, by a pass inside the pass; use `average_gradients`"
         );
         match slot.parameter.grad() {
             Some(grad) => drop(no_grad(|| {
-                aten!(site => "mul.out", grad, self.share, slot.within(&parcel.vector)?).map(Tensor)
+                aten!(site => "mul.out", grad, self.share, slot.within(&state.vector)?).map(Tensor)
             })?),
             None => {
-                parcel.lacks_some = true;
-                slot.within(&parcel.vector)?.zero_()?;
-                parcel.bucket.used_flags(&parcel.vector)?.select(0, at as isize)?.zero_()?;
+                state.lacks_some = true;
+                slot.within(&state.vector)?.zero_()?;
+                state.bucket.used_flags(&state.vector)?.select(0, at as isize)?.zero_()?;
             }
         }
-        (parcel.is_packed[at], parcel.unpacked) = (true, parcel.unpacked - 1);
+        (state.is_packed[at], state.unpacked) = (true, state.unpacked - 1);
         let stream = device.is_cuda().then(|| CudaStream::current(device)).transpose()?;
-        parcel.streams.extend(stream.filter(|stream| !parcel.streams.contains(stream)));
+        state.streams.extend(stream.filter(|stream| !state.streams.contains(stream)));
 
-        while let Some(next) = self.parcels.get(self.sent.len()).filter(|next| next.unpacked == 0) {
+        while let Some(next) = self.states.get(self.sent.len()).filter(|next| next.unpacked == 0) {
             for stream in &next.streams {
                 CudaStream::current(stream.device())?.wait_stream(stream)?;
             }
@@ -125,7 +125,7 @@ impl Round {
     fn deliver(&mut self) -> Result<()> {
         let sums = self.sent.drain(..).map(|pending| self.links.finish(pending, self.site));
         let sums = sums.collect::<Result<Vec<_>>>()?;
-        for (Parcel { bucket, lacks_some, .. }, sum) in self.parcels.iter().zip(sums) {
+        for (BucketState { bucket, lacks_some, .. }, sum) in self.states.iter().zip(sums) {
             let sum = cast(&sum, bucket.options.dtype)?;
             // Reading the used flags makes the host wait for the GPU, so only a rank that lacked a gradient does.
             let were_used =

@@ -108,22 +108,23 @@ impl Group {
     ) -> Result<Entries> {
         let snapshot = resume::sharded_snapshot(state, site);
         let snapshot = snapshot
-            .and_then(|(entries, cut_as)| Ok((weights.spoiled(&entries)?, entries, cut_as)));
-        let (spoiled, mut entries, cut_as) = self.share(snapshot, site)?;
+            .and_then(|(entries, cut_as)| Ok((weights.non_finite(&entries)?, entries, cut_as)));
+        let (non_finite, mut entries, cut_as) = self.share(snapshot, site)?;
         let kept = weights.cuts.iter().filter(|(_, cut)| !cut.range.is_empty());
         let ranges = Ranges::from_iter(
             kept.map(|(key, cut)| (key.clone(), (cut.range.start, cut.range.end))),
         );
         let own =
-            json!([RandomState::new().hash_one(SystemTime::now()), ranges, spoiled]).to_string();
+            json!([RandomState::new().hash_one(SystemTime::now()), ranges, non_finite]).to_string();
 
         let (mut token, mut ranks) = (0, Vec::new());
         for text in self.gather_texts(site.op, &own, site)? {
-            let (random, ranges, spoiled): (u64, Ranges, Vec<String>) = serde_json::from_str(&text)
-                .map_err(|error| site.error(ErrorKind::Distributed, error.to_string()))?;
+            let (random, ranges, non_finite): (u64, Ranges, Vec<String>) =
+                serde_json::from_str(&text)
+                    .map_err(|error| site.error(ErrorKind::Distributed, error.to_string()))?;
             token ^= random;
             ranks.push(ranges);
-            let mut sharded = spoiled.iter().filter(|key| weights.cuts.contains_key(*key));
+            let mut sharded = non_finite.iter().filter(|key| weights.cuts.contains_key(*key));
             sharded.try_for_each(|key| Weights::mark(&mut entries, key))?;
         }
         let listing = Listing::new(path, token, cut_as, weights, ranks);

@@ -31,17 +31,17 @@ pub(crate) struct Weights {
 impl Weights {
     /// The parameters that are not finite, and the buffers that have a NaN. A buffer may well hold
     /// an infinity, as a mask does.
-    pub fn spoiled(&self, entries: &Entries) -> Result<Vec<String>> {
+    pub fn non_finite(&self, entries: &Entries) -> Result<Vec<String>> {
         let parameters = self.parameters.iter().map(|key| (key, true));
-        let mut spoiled = Vec::new();
+        let mut non_finite = Vec::new();
         for (key, is_parameter) in parameters.chain(self.buffers.iter().map(|key| (key, false))) {
             let values = entries.get(key).or_else(|| entries.get(&shard_key(key)));
             let is_marked = entries.contains_key(&format!("{MARK}{key}"));
-            if values.map_or(Ok(is_marked), |values| is_spoiled(values, is_parameter))? {
-                spoiled.push(key.clone());
+            if values.map_or(Ok(is_marked), |values| is_non_finite(values, is_parameter))? {
+                non_finite.push(key.clone());
             }
         }
-        Ok(spoiled)
+        Ok(non_finite)
     }
 
     /// Records that a sharded parameter, whose values are not in `entries`, is not finite.
@@ -55,7 +55,7 @@ impl Weights {
     }
 }
 
-fn is_spoiled(values: &Tensor, by_infinity: bool) -> Result<bool> {
+fn is_non_finite(values: &Tensor, by_infinity: bool) -> Result<bool> {
     // A finite sum settles it in one pass, with no memory.
     if !values.dtype().is_floating_point() || values.sum(..)?.isfinite()?.item()? {
         return Ok(false);

@@ -90,7 +90,7 @@ impl Machine for HostMachine {
     }
 
     fn take_turn(&self, _: Site) -> Result<Option<StreamId>> {
-        spoil(self.arena());
+        poison(self.arena());
         Ok(None)
     }
 
@@ -126,7 +126,7 @@ impl Graph for Job {
 }
 
 /// Poisons memory with `0xff` bytes, which read as NaN in a float dtype and as -1 in a signed integer.
-fn spoil(addresses: std::ops::Range<usize>) {
+fn poison(addresses: std::ops::Range<usize>) {
     // SAFETY: the addresses are within the arena, to which nothing has a reference.
     unsafe {
         ptr::write_bytes(
@@ -157,7 +157,7 @@ fn run_in_any_order(job: &Job) -> Result<()> {
         for buffer in code.program.nodes[at].buffers() {
             users_left[buffer] -= 1;
             if users_left[buffer] == 0 && code.program.buffers[buffer].is_temporary() {
-                spoil(
+                poison(
                     job.addresses[buffer]
                         ..job.addresses[buffer] + code.program.buffers[buffer].bytes,
                 );

@@ -20,7 +20,7 @@ pub(super) struct Block {
 pub(super) struct Flat {
     pub members: Vec<Member>,
     /// How many elements of the vector each rank keeps.
-    pub stretch: usize,
+    pub shard_len: usize,
     /// The dtype of the shards.
     pub dtype: DType,
 }
@@ -54,17 +54,17 @@ pub(super) struct Place {
     pub cut: Cut,
     /// Where the parameter starts in the vector.
     offset: usize,
-    /// Where the shard starts in this rank's stretch.
+    /// Where the shard starts in this rank's part of the block.
     own_offset: usize,
 }
 
 impl Place {
-    /// For parameters of these shapes, with the length of each rank's stretch.
+    /// For parameters of these shapes, with the length of each rank's part of the block.
     pub fn plan(shapes: &[Vec<usize>], rank: usize, ranks: usize) -> (Vec<Self>, usize) {
         let count = |shape: &Vec<usize>| shape.iter().product::<usize>();
         let length: usize = shapes.iter().map(|own| count(own).next_multiple_of(ALIGNMENT)).sum();
-        let stretch = length.div_ceil(ranks).next_multiple_of(ALIGNMENT);
-        let (own, mut next) = (rank * stretch..(rank + 1) * stretch, 0);
+        let shard_len = length.div_ceil(ranks).next_multiple_of(ALIGNMENT);
+        let (own, mut next) = (rank * shard_len..(rank + 1) * shard_len, 0);
         let place = |shape: &Vec<usize>| {
             let (offset, end) = (next, next + count(shape));
             next = end.next_multiple_of(ALIGNMENT);
@@ -72,7 +72,7 @@ impl Place {
             let own_offset = offset.clamp(own.start, own.end) - own.start;
             Self { cut: Cut { shape: shape.clone(), range }, offset, own_offset }
         };
-        (shapes.iter().map(place).collect(), stretch)
+        (shapes.iter().map(place).collect(), shard_len)
     }
 
     /// The parameter's part of a whole vector.
@@ -81,9 +81,9 @@ impl Place {
         vector.narrow(0, self.offset as isize, count)?.reshape(&self.cut.shape)
     }
 
-    /// The shard's part of this rank's stretch.
-    pub fn shard_in(&self, stretch: &Tensor) -> Result<Tensor> {
-        let own = stretch.narrow(0, self.own_offset as isize, self.cut.range.len())?;
+    /// The shard's part of this rank's part of the block.
+    pub fn shard_in(&self, vector: &Tensor) -> Result<Tensor> {
+        let own = vector.narrow(0, self.own_offset as isize, self.cut.range.len())?;
         own.reshape(&self.cut.shard_shape())
     }
 }
@@ -137,9 +137,9 @@ mod tests {
         for ranks in 1..20 {
             let mut ends = vec![0; shapes.len()];
             for rank in 0..ranks {
-                let (places, stretch) = Place::plan(&shapes, rank, ranks);
+                let (places, shard_len) = Place::plan(&shapes, rank, ranks);
                 for (Place { cut, own_offset, .. }, end) in places.iter().zip(&mut ends) {
-                    assert!(cut.range.start == *end && own_offset + cut.range.len() <= stretch);
+                    assert!(cut.range.start == *end && own_offset + cut.range.len() <= shard_len);
                     *end = cut.range.end;
                 }
             }

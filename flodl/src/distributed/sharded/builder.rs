@@ -126,7 +126,7 @@ impl<'a, M: Module> ShardedBuilder<'a, M> {
         while let Some(first) = left.first().map(class) {
             let alike = Vec::from_iter(left.extract_if(.., |own| class(own) == first));
             let shapes = Vec::from_iter(alike.iter().map(|(_, own)| own.shape()));
-            let (places, stretch) = Place::plan(&shapes, group.rank(), group.size());
+            let (places, shard_len) = Place::plan(&shapes, group.rank(), group.size());
             let mut members = Vec::new();
             for ((key, whole), place) in alike.into_iter().zip(places) {
                 let options = TensorOptions::from(group.device());
@@ -142,7 +142,7 @@ impl<'a, M: Module> ShardedBuilder<'a, M> {
                     was_trained: whole.requires_grad().into(),
                 });
             }
-            flats.push(Flat { members, stretch, dtype: first.0 });
+            flats.push(Flat { members, shard_len, dtype: first.0 });
         }
         Ok(Block { flats })
     }

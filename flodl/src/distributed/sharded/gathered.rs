@@ -113,7 +113,7 @@ impl Gathered {
     /// on demand would mismatch their collectives.
     pub fn send_for_all(&self, site: Site) -> Result<()> {
         let all = (0..self.blocks.len()).filter(|_| self.sharding == Sharding::Optimizer);
-        all.into_iter().try_for_each(|block| self.send_for(block, site))
+        all.into_iter().try_for_each(|block| self.prefetch(block, site))
     }
 
     /// Runs `body` with the model's parameters gathered as operators need them.
@@ -144,7 +144,7 @@ impl Gathered {
         outcome
     }
 
-    fn send_for(&self, block: usize, site: Site) -> Result<()> {
+    fn prefetch(&self, block: usize, site: Site) -> Result<()> {
         let is_held = self.held.borrow().iter().any(|held| held.block == block);
         if !is_held && !self.coming.borrow().contains_key(&block) {
             let start = |flat: &Flat| self.gather(flat, flat.members[0].absent.dtype(), site);
@@ -156,7 +156,7 @@ impl Gathered {
 
     fn gather(&self, flat: &Flat, dtype: DType, site: Site) -> Result<Transfer> {
         let options = TensorOptions::from(self.group.device()).dtype(dtype);
-        let own = Tensor::zeros(&[flat.stretch], options)?;
+        let own = Tensor::zeros(&[flat.shard_len], options)?;
         let members = || flat.members.iter().filter(|member| member.shard.numel() > 0);
         let places =
             members().map(|member| member.place.shard_in(&own)).collect::<Result<Vec<_>>>()?;
@@ -181,7 +181,7 @@ impl Gathered {
             let held = match at.and_then(|at| self.held.borrow_mut().remove(at)) {
                 Some(held) => held,
                 None => {
-                    self.send_for(block, site)?;
+                    self.prefetch(block, site)?;
                     is_new = true;
                     let transfers = self.coming.borrow_mut().remove(&block).unwrap_or_default();
                     Held::arrived(block, transfers, site)?
@@ -201,7 +201,7 @@ impl Gathered {
         self.await_all(site)?;
         let next = last.checked_add_signed(if Pass::is_running() { -1 } else { 1 });
         next.filter(|&next| next < self.blocks.len())
-            .map_or(Ok(()), |next| self.send_for(next, site))
+            .map_or(Ok(()), |next| self.prefetch(next, site))
     }
 
     fn await_all(&self, site: Site) -> Result<Vec<Held>> {

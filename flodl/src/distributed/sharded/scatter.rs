@@ -113,7 +113,7 @@ impl Scatter {
         let (gathered, site) = (self.gathered.clone(), self.site);
         let (flat, group) = (self.buckets[at].flat_of(&gathered), &gathered.group);
         let options = TensorOptions::from(group.device()).dtype(flat.dtype);
-        let vector = Tensor::zeros(&[flat.stretch * group.size()], options)?;
+        let vector = Tensor::zeros(&[flat.shard_len * group.size()], options)?;
         for Member { whole, place, .. } in &flat.members {
             let grad = whole.grad();
             whole.clear_grad();

@@ -16,7 +16,7 @@ const LEAST_SLACK: usize = 64 << 20;
 
 /// Which waits a block's place is to avoid.
 #[derive(Clone, Copy)]
-struct Care {
+struct WaitPolicy {
     /// Avoid only waits by the main stream, since side streams have time to spare.
     is_for_main_only: bool,
     /// Ignore a block whose last use is more than this many nodes back, since that use has likely finished.
@@ -25,11 +25,11 @@ struct Care {
     halves: usize,
 }
 
-const CARES: [Care; 4] = [
-    Care { is_for_main_only: false, distance: usize::MAX, halves: 1 },
-    Care { is_for_main_only: true, distance: usize::MAX, halves: 2 },
-    Care { is_for_main_only: true, distance: 16, halves: 2 },
-    Care { is_for_main_only: true, distance: 4, halves: 2 },
+const WAIT_POLICIES: [WaitPolicy; 4] = [
+    WaitPolicy { is_for_main_only: false, distance: usize::MAX, halves: 1 },
+    WaitPolicy { is_for_main_only: true, distance: usize::MAX, halves: 2 },
+    WaitPolicy { is_for_main_only: true, distance: 16, halves: 2 },
+    WaitPolicy { is_for_main_only: true, distance: 4, halves: 2 },
 ];
 
 /// A buffer or a workspace.
@@ -76,9 +76,9 @@ pub(super) fn place(
         let slack = LEAST_SLACK.max(bytes / SLACK_SHARE).min(limit.saturating_sub(bytes));
         let starts = schedule::order(program, streams, &wanted).1;
         let spaced = pack(&blocks, |block, lowest_gap| {
-            let mut gaps = CARES.iter().filter_map(|care| {
-                let gap = lowest_gap(&|early, late| care.minds(early, late, &starts));
-                (gap + block.bytes <= bytes + slack * care.halves / 2).then_some(gap)
+            let mut gaps = WAIT_POLICIES.iter().filter_map(|policy| {
+                let gap = lowest_gap(&|early, late| policy.minds(early, late, &starts));
+                (gap + block.bytes <= bytes + slack * policy.halves / 2).then_some(gap)
             });
             gaps.next().unwrap_or_else(|| lowest_gap(&|_, _| false))
         });
@@ -97,7 +97,7 @@ pub(super) fn place(
     }
 }
 
-impl Care {
+impl WaitPolicy {
     /// Whether `late` must keep out of `early`'s memory, given the clocks at which the nodes start.
     fn minds(&self, early: &Block, late: &Block, starts: &[Clock]) -> bool {
         (late.starts_on_main || !self.is_for_main_only)

@@ -54,13 +54,15 @@ fn page(
         format!("<div class=figure><h2>{name}</h2><strong>{value}</strong><p>{remark}</p></div>\n")
     };
     // In a script element only `<` means anything to HTML.
-    let timelines = timelines.iter().map(|(title, trace)| {
-        format!(
-            include_str!("timeline.html"),
-            title = title,
-            data = timeline(trace).to_string().replace('<', "\\u003c")
-        )
-    });
+    let timelines =
+        timelines.iter().zip(["timeline", "later-timeline"]).map(|((title, trace), id)| {
+            format!(
+                include_str!("timeline.html"),
+                title = title,
+                id = id,
+                data = timeline(trace).to_string().replace('<', "\\u003c")
+            )
+        });
     let (timelines, tables) = (
         String::from_iter(timelines),
         String::from_iter(tables.iter().map(|(title, table)| section(title, table))),

@@ -10,7 +10,7 @@ use std::ops::Range;
 use super::{GpuMachine, Way};
 use crate::compile::executable::{Job, Run};
 use crate::compile::machine::{Graph, Machine};
-use crate::compile::probe::essence;
+use crate::compile::probe::canonical_call;
 use crate::cuda::PlanHold;
 use crate::error::{Result, Site};
 use crate::fusion::program::{Call, Node};
@@ -40,7 +40,8 @@ impl CudaGraphs {
             code.program.calls().filter(|call| call.stem().starts_with("_fft_")).peekable();
         let plans = transforms.peek().map(|_| PlanHold::new(machine.device(), site)).transpose()?;
         // cuFFT cannot plan during a capture, and its plans may have been dropped since the probes.
-        transforms.try_for_each(|call| machine.probe(&essence(call), &[], site).map(drop))?;
+        transforms
+            .try_for_each(|call| machine.probe(&canonical_call(call), &[], site).map(drop))?;
 
         let mut streams = machine.streams_for(code, &Way::Captured, site)?;
         let collectives = streams.remove(&COLLECTIVES).map(|stream| (job.clone(), stream));

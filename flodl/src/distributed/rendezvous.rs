@@ -16,7 +16,7 @@ use crate::raw::c10d::Store;
 const POLL: Duration = Duration::from_millis(20);
 
 /// One rank's connection to the store.
-pub(super) struct Meeting {
+pub(super) struct Rendezvous {
     pub place: Place,
     pub timeout: Duration,
     pub store: Arc<Store>,
@@ -27,7 +27,7 @@ pub(super) struct Meeting {
     site: Site,
 }
 
-impl Meeting {
+impl Rendezvous {
     pub fn open(place: Place, timeout: Duration, site: Site) -> Result<Self> {
         static GROUPS: AtomicUsize = AtomicUsize::new(0);
         let (host, port) = (place.host.as_str(), place.port);
@@ -116,7 +116,7 @@ impl Meeting {
     }
 
     /// Returns once every rank is there. Gloo would wait too, and not say for whom.
-    pub fn call_roll(&mut self) -> Result<()> {
+    pub fn wait_for_ranks(&mut self) -> Result<()> {
         let (Place { rank, size, .. }, site) = (self.place.clone(), self.site);
         let token = RandomState::new().hash_one(std::process::id()).to_string();
         let has_attempts = self.place.launcher_holds_store;
