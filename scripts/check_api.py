@@ -19,7 +19,9 @@ DECLARATION = re.compile(r'<pre class="rust item-decl">(.*?)</pre>', re.DOTALL)
 HEADER = re.compile(r'<h[34] class="code-header">(.*?)</h[34]>', re.DOTALL)
 IMPLEMENTATION = re.compile(r"type|impl(?!.* StructuralPartialEq )")
 FIELD = re.compile(r'<span id="structfield\.[^>]*>.*?<code>(.*?)</code>', re.DOTALL)
-VARIANT_FIELD = re.compile(r'<span id="variant\.(\w+)\.field\.[^>]*>.*?<code>(.*?)</code>', re.DOTALL)
+VARIANT_FIELD = re.compile(
+    r'<span id="variant\.(\w+)\.field\.[^>]*>.*?<code>(.*?)</code>', re.DOTALL
+)
 
 
 def plain(markup: str) -> str:

@@ -18,7 +18,9 @@ def library() -> Path:
     command = ["cargo", "build", "--all-targets", "--message-format=json-render-diagnostics"]
     lines = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
     files = (Path(name) for line in lines for name in json.loads(line).get("filenames", []))
-    return next(file for file in files if file.match("libflodl-*.rlib") or file.match("libflodl.rlib"))
+    return next(
+        file for file in files if file.match("libflodl-*.rlib") or file.match("libflodl.rlib")
+    )
 
 
 def faults(program: Path, flodl: Path) -> list[str]:

@@ -136,7 +136,7 @@ impl Error {
     /// `map_err(Error::other)` works too, but its location is then in the standard library.
     #[track_caller]
     pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
-        Self::wrapping(ErrorKind::Other, "error", error.into())
+        Self::wrapping(ErrorKind::Other, "external error", error.into())
     }
 
     #[track_caller]
@@ -248,7 +248,7 @@ conversions! {
     Format "parse": std::num::ParseIntError, std::num::ParseFloatError, std::str::ParseBoolError;
     Format "from_utf8": std::str::Utf8Error, std::string::FromUtf8Error;
     InvalidArgument "try_from": std::num::TryFromIntError;
-    Other "error": Box<dyn std::error::Error + Send + Sync>;
+    Other "external error": Box<dyn std::error::Error + Send + Sync>;
 }
 
 /// A public operation and the line that called it. Unlike `#[track_caller]`, it reaches closures.

@@ -31,7 +31,14 @@ impl Tokenizer {
     /// UTF-16 with a byte order mark, and have any line ends.
     #[track_caller]
     pub fn read_examples(&self, path: impl AsRef<Path>) -> Result<Vec<Example>> {
-        let path = path.as_ref();
+        // Unlike a closure, this gives the error the caller's line.
+        match self.examples_in(path.as_ref()) {
+            Err(error) => Err(flodl::Error::new(error.kind(), "read_examples", error.message())),
+            examples => examples,
+        }
+    }
+
+    fn examples_in(&self, path: &Path) -> Result<Vec<Example>> {
         let bytes = fs::read(path).map_err(|error| in_file(ErrorKind::Io, path, error))?;
         let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
