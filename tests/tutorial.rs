@@ -1,4 +1,4 @@
-//! The tutorial's programs, as doc tests.
+//! The programs of the tutorial and of the page on fusion, as doc tests.
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/tutorial/README.md")]
@@ -7,4 +7,5 @@
 #[doc = include_str!("../docs/tutorial/language-model.md")]
 #[doc = include_str!("../docs/tutorial/speed.md")]
 #[doc = include_str!("../docs/tutorial/testing.md")]
+#[doc = include_str!("../docs/fusion.md")]
 struct Tutorial;
