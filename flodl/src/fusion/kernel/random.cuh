@@ -13,11 +13,12 @@ __device__ __forceinline__ Run<unsigned, 4> philox(u64 key, u64 counter) {
   return {{a, b, c, d}};
 }
 
-// In [0, 1). From an unsigned place, the compiler sees that four neighbours in a thread's run share
-// their counter.
+// In [0, 1), with 24 bits. From an unsigned place, the compiler sees that eight neighbours in a
+// thread's run share their counter. A word serves two of them, with its halves swapped for the
+// second, so the two are independent but for their last eight bits.
 template <typename Index>
 __device__ __forceinline__ f32 uniform(i64 seed, Index place) {
-  const auto [words] = philox(seed, place >> 2);
+  const auto [words] = philox(seed, place >> 3);
   const unsigned word = place & 2 ? (place & 1 ? words[3] : words[2]) : (place & 1 ? words[1] : words[0]);
-  return f32(word >> 8) * 0x1p-24f;
+  return f32((place & 4 ? word << 16 | word >> 16 : word) >> 8) * 0x1p-24f;
 }

@@ -1,10 +1,8 @@
 //! The formulas of the pointwise operators that only a backward pass has.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
-
 use super::losses::MEAN;
 use super::pointwise::{
-    Formula, GELU_CUBIC, GELU_LINEAR, Point, SIXTH, exp, mish_gate, normal_below,
+    Formula, GELU_CUBIC, GELU_LINEAR, NORMAL_PEAK, Point, SIXTH, bell, mish_gate, normal_below,
 };
 use crate::fusion::loops::{Function, Val};
 
@@ -88,7 +86,7 @@ fn gelu<'a>(p: &Point<'a>, grad: Val<'a>) -> Option<Val<'a>> {
     let (x, approximation) = (p.x("self")?, p.call.text("approximate")?);
     let below = normal_below(p, x, approximation)?;
     let density = match approximation {
-        "none" => exp(x * x * -0.5, p.dtype) * (0.5 * FRAC_1_SQRT_2 * FRAC_2_SQRT_PI),
+        "none" => bell(x, p.dtype) * NORMAL_PEAK,
         _ => below * (1.0 - below) * (x * x).mul_add(3.0 * GELU_CUBIC, GELU_LINEAR),
     };
     Some(grad * x.mul_add(density, below))

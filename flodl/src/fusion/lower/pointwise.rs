@@ -89,10 +89,31 @@ pub(super) const GELU_CUBIC: f64 = 0.044715 * GELU_LINEAR;
 /// The probability that a normal variable is below `x`, exactly or as GELU approximates it.
 pub(super) fn normal_below<'a>(p: &Point<'a>, x: Val<'a>, approximation: &str) -> Option<Val<'a>> {
     match approximation {
+        "none" if p.dtype.size() == 2 => {
+            let tail = quick_normal_tail(x, p.dtype);
+            Some(tail.if_else(x.lt(0.0), 1.0 - tail))
+        }
         "none" => Some((x * FRAC_1_SQRT_2).apply(Function::Erf).mul_add(0.5, 0.5)),
         "tanh" => Some(p.sigmoid(x * (x * x).mul_add(GELU_CUBIC, GELU_LINEAR))),
         _ => None,
     }
+}
+
+/// The probability that a normal variable is above `|x|`, to within 1e-7, by formula 26.2.17 of Abramowitz and Stegun.
+/// It takes fewer instructions than `erf`, and GELU's gradient needs the same exponential.
+fn quick_normal_tail(x: Val<'_>, dtype: DType) -> Val<'_> {
+    const TERMS: [f64; 5] = [1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530];
+    let t = x.apply(Function::Abs).mul_add(0.2316419, 1.0).apply(Function::QuickReciprocal);
+    let [first, second, rest @ ..] = TERMS.map(|term| term * NORMAL_PEAK);
+    let series = rest.into_iter().fold(t.mul_add(first, second), |sum, term| sum.mul_add(t, term));
+    series * t * bell(x, dtype)
+}
+
+/// The normal density is `NORMAL_PEAK · bell(x)`.
+pub(super) const NORMAL_PEAK: f64 = 0.5 * FRAC_1_SQRT_2 * FRAC_2_SQRT_PI;
+
+pub(super) fn bell(x: Val<'_>, dtype: DType) -> Val<'_> {
+    exp(x * x * -0.5, dtype)
 }
 
 pub(super) fn mish_gate(x: Val<'_>) -> Val<'_> {

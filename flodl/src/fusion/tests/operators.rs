@@ -310,3 +310,14 @@ fn a_label_out_of_range_is_a_fault() -> Result<()> {
     assert_eq!(run(&cases).unwrap_err().kind(), ErrorKind::DeviceFault);
     Ok(())
 }
+
+#[test]
+fn gelu_of_16_bits_is_within_one_step_of_the_exact_value() -> Result<()> {
+    let x = Tensor::arange(-6.0, 6.0, 1.0 / 256.0, DType::F16.into())?;
+    let exact = x.to_dtype(DType::F64)?.gelu()?;
+    let all = [Case::new("gelu", Device::Cpu, H100, move || Ok(vec![x.gelu()?]))?];
+    check(&all, &[])?;
+    let error = (all[0].results[0].to_dtype(DType::F64)? - &exact)?.abs()?;
+    assert!(error.le(&((exact.abs()? / 1024)? + 4e-7)?)?.all(..)?.item::<bool>()?);
+    Ok(())
+}
