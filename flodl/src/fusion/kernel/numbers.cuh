@@ -62,10 +62,20 @@ __device__ __forceinline__ T truncated(Real value) {
 #endif
 }
 
-// The bits of the nearest 8-bit float, or `Overflow` if that is too large. A GPU's own instruction
-// would give the largest finite one, which libtorch's cast does not.
+// The bits of the nearest 8-bit float, or `Overflow` if that is too large, as libtorch's cast gives.
 template <int Fraction, int Bias, unsigned Overflow>
 __device__ __forceinline__ unsigned char byte_of(f32 value) {
+#if __CUDA_ARCH__ >= 890
+  // The instruction stops at the largest finite number, which comes just before `Overflow`.
+  unsigned short pair;
+  if constexpr (Fraction == 3) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, 0f00000000, %1;" : "=h"(pair) : "f"(value));
+    return pair + (fabsf(value) > 464);
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, 0f00000000, %1;" : "=h"(pair) : "f"(value));
+    return pair + (fabsf(value) >= 61440);
+  }
+#else
   const f32 magnitude = fminf(fabsf(value), 0x1p17f);
   // In a sum with this power of two, the last bit is worth as much as the result's.
   const unsigned exponent = bits_of_float(fmaxf(magnitude, 2.f / (1 << Bias))) & 0x7f800000u;
@@ -73,6 +83,7 @@ __device__ __forceinline__ unsigned char byte_of(f32 value) {
   const f32 rebased = (magnitude + anchor - anchor) * float_of_bits(Bias << 23);
   const unsigned bits = bits_of_float(rebased) >> (23 - Fraction);
   return (value != value ? 0x7f : bits < Overflow ? bits : Overflow) | bits_of_float(value) >> 31 << 7;
+#endif
 }
 
 template <typename T, typename Value>

@@ -156,6 +156,10 @@ impl Plan {
         self.lanes * self.depth
     }
 
+    pub fn transposes_bytes(&self) -> bool {
+        self.stack > 1
+    }
+
     pub fn blocks(&self) -> usize {
         self.column_blocks * self.row_blocks
     }

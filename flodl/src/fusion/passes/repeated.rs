@@ -8,15 +8,21 @@
 use std::collections::HashMap;
 
 use super::LITTLE_MEMORY;
-use crate::fusion::program::{BufferId, Call, Program};
+use crate::fusion::program::{BufferId, Call, Node, Program};
 
-/// A large result is kept for at most this many nodes after its last use. Work that is repeated from
+/// A large result is kept for at most this many large nodes after its last use. Work that is repeated from
 /// further back is likely repeated on purpose, to save memory.
 const LONGEST_WAIT: usize = 32;
 
 /// It must run before any call has become a loop.
 pub fn drop_repeated(program: &mut Program) {
     let mut last_use: Vec<_> = program.users().iter().map(|users| users.last().copied()).collect();
+    let is_large =
+        |node: &Node| node.buffers().iter().any(|&own| program.buffers[own].bytes > LITTLE_MEMORY);
+    let large_so_far = Vec::from_iter(program.nodes.iter().scan(0, |count, node| {
+        *count += usize::from(is_large(node));
+        Some(*count)
+    }));
     let mut all_writes = vec![0; program.buffers.len()];
     for call in program.calls() {
         call.changed().for_each(|buffer| all_writes[buffer] += 1);
@@ -32,7 +38,8 @@ pub fn drop_repeated(program: &mut Program) {
         if call.is_pure() && call.makes.iter().all(|&buffer| all_writes[buffer] == 0) {
             let key = key(call, &writes);
             let can_stand_in = |(&first, &again): (&BufferId, &BufferId)| {
-                let is_near = last_use[first].is_some_and(|last| at <= last + LONGEST_WAIT);
+                let is_near = last_use[first]
+                    .is_some_and(|last| large_so_far[at] <= large_so_far[last] + LONGEST_WAIT);
                 let again = &program.buffers[again];
                 again.is_temporary() && (is_near || again.bytes <= LITTLE_MEMORY)
             };

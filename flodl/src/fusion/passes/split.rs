@@ -15,6 +15,8 @@ pub fn split_readers(program: &mut Program, target: &Target) {
     let mut writers = vec![Vec::new(); program.buffers.len()];
     for node in std::mem::take(&mut program.nodes) {
         let pieces = node.as_loop().and_then(|body| {
+            // A piece of a transposition into bytes would have short rows, and take as long as the whole.
+            Plan::of(body, target).filter(|plan| !plan.transposes_bytes())?;
             let mut large = body.loads().filter(|load| body.bytes(load) > 2 * target.launch_bytes);
             large.find_map(|load| {
                 let writers = writers[load.buffer].iter().map(|&at| &program.nodes[at]);

@@ -2,8 +2,10 @@
 
 use super::operators::{case, check};
 use super::{Case, H100, SMALL, assert_within, on_each_device, run};
+use crate::compile::testing::trace;
 use crate::error::Result;
 use crate::fusion::Target;
+use crate::nn::RotaryEmbedding;
 use crate::nn::eight_bits::in_eight_bits;
 use crate::{DType, Device, Tensor};
 
@@ -67,4 +69,35 @@ on_each_device! {
         run(&all)?;
         assert_within(&all, 0.03)
     }
+}
+
+#[test]
+fn a_large_input_of_three_layers_is_cast_once() -> Result<()> {
+    let x = Tensor::zeros(&[1 << 17, 16], DType::BF16.into())?;
+    let weights = [(); 3].map(|()| Tensor::zeros(&[16, 16], DType::F32.into())?.with_grad());
+    let weights = weights.into_iter().collect::<Result<Vec<_>>>()?;
+    let project = |weight| in_eight_bits(&x, weight, None, DType::BF16);
+    let step = || {
+        let [a, b, c] = [0, 1, 2].map(|at| project(&weights[at]));
+        ((a? * b?)? * c?)?.sum(..)?.backward()
+    };
+    let code = trace(Device::Cpu, step)?.1.fuse(H100);
+    let factors =
+        code.program.calls().filter_map(|call| Some(call.arg("self")?.as_tensor()?.buffer));
+    let factors = Vec::from_iter(factors.take(3));
+    assert_eq!(factors, [factors[0]; 3], "{code}");
+    Ok(())
+}
+
+#[test]
+fn the_halves_of_a_rotary_gradient_are_cast_together() -> Result<()> {
+    let (rotary, target) = (RotaryEmbedding::new(64)?, Target { launch_bytes: 1 << 10, ..H100 });
+    let case = case("", &[&[128, 16], &[256, 16]], DType::BF16, Device::Cpu, target, move |all| {
+        let heads = in_eight_bits(&all[0], &all[1], None, DType::BF16)?.reshape(&[2, 64, 4, 64])?;
+        rotary.forward(&heads.transpose(1, 2)?)
+    })?;
+    let pointers = case.fused.launches.values().flat_map(|launch| &launch.pointers);
+    // One for each layout.
+    assert_eq!(pointers.filter(|own| own.dtype == DType::F8E5M2).count(), 2, "{}", case.fused);
+    Ok(())
 }

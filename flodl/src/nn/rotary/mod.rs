@@ -67,7 +67,9 @@ impl RotaryEmbedding {
 
         let (sizes, axis) =
             if interleaved { ([features / 2, 2], -1) } else { ([2, features / 2], -2) };
-        let pairs = input.narrow(-1, 0, features)?.unflatten(-1, &sizes)?.unbind(axis)?;
+        // Even a slice of the whole would cost the backward pass a copy.
+        let part = if width == features { input.clone() } else { input.narrow(-1, 0, features)? };
+        let pairs = part.unflatten(-1, &sizes)?.unbind(axis)?;
         let (x, y) = (&pairs[0], &pairs[1]);
         let turned = [((x * &cos)? - y * &sin)?, ((y * &cos)? + x * &sin)?];
         let turned = Tensor::stack(&turned, axis)?.flatten(-2, -1)?.to_dtype(input.dtype())?;
