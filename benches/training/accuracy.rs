@@ -12,7 +12,9 @@ const STEPS: usize = 6;
 /// The errors are relative, in the L2 norm: of the loss, of all gradients together, and of the worst
 /// parameter's gradient as a multiple of eager mode's error there.
 pub fn measure(training: &mut Training, after: usize, line: &mut Value) -> Result<()> {
-    (0..after).try_for_each(|_| training.step().map(drop))?;
+    if after > 0 {
+        train_on_colours(training, after)?;
+    }
     training.optimizer.set_lr(0.0)?;
     let found = outcome(training)?;
     (training.compiled, training.is_fp8) = (None, false);
@@ -39,6 +41,23 @@ pub fn measure(training: &mut Training, after: usize, line: &mut Value) -> Resul
         line["worst"] = json!({ "ratio": ratio, "shape": gradient.shape() });
     }
     Ok(())
+}
+
+/// A new network with batch norms amplifies any rounding until its gradients are all error, and memorising two batches
+/// of noise does not change that. So it learns to tell images by their mean colour, from a new batch at each step.
+/// Two more such batches then come in turn.
+fn train_on_colours(training: &mut Training, steps: usize) -> Result<()> {
+    const CLASSES: usize = 10;
+    let (images, _) = training.batches.next().expect("there are more batches than steps")?;
+    let [batch, channels, _, _] = images.dims()?;
+    let colours = Tensor::randn(&[CLASSES, channels, 1, 1], images.options())?;
+    let draw = move || {
+        let labels = Tensor::randint(0, CLASSES, &[batch], images.options().dtype(DType::I64))?;
+        Ok(((images.randn_like()? + colours.index_select(0, &labels)?)?, labels))
+    };
+    let last = [draw()?, draw()?].into_iter().cycle().map(Ok);
+    training.batches = Box::new(std::iter::repeat_with(draw).take(steps).chain(last));
+    (0..steps).try_for_each(|_| training.step().map(drop))
 }
 
 /// The loss, and then the gradients.

@@ -58,7 +58,7 @@ struct Args {
     /// Instead of timing, compares the loss and the gradients with those of more precise steps
     #[arg(long, conflicts_with = "memory")]
     accuracy: bool,
-    /// Trains for this many steps before that
+    /// First trains an image classifier for this many steps, on images that it can learn from
     #[arg(long, value_name = "STEPS", default_value_t = 0, requires = "accuracy")]
     after: usize,
     /// Also prints what was fused, and the time of each kernel in one step

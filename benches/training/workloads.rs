@@ -205,7 +205,7 @@ pub struct Training {
     pub is_fp8: bool,
     pub optimizer: AdamW,
     parallel: Option<DataParallel>,
-    batches: Batches,
+    pub batches: Batches,
     pub compiled: Option<CompiledStep>,
     spans: Spans,
     pub timer: Option<SpanTimer>,
