@@ -15,7 +15,7 @@
 use super::{call_of, replace};
 use crate::device::Device;
 use crate::dtype::DType;
-use crate::fusion::program::{Call, Convolution, Kind, Node, Operand, Program, Work};
+use crate::fusion::program::{Arg, Call, Convolution, Kind, Node, Operand, Program, Work};
 use crate::fusion::{Target, Trials, lower};
 use crate::raw::Layout;
 
@@ -23,6 +23,7 @@ const PURPOSE: &str = "channels_last";
 const CHANNELS: usize = 1;
 
 pub(super) fn reorder(program: &mut Program, target: &Target, trials: &mut dyn Trials) {
+    replace(program, |_, node, program| with_dense_gradient(node, program));
     let (users, nodes) = (program.users(), 0..program.nodes.len());
     let changes: Vec<_> =
         nodes.clone().map(|at| is_to_change(at, program, target, trials)).collect();
@@ -53,9 +54,23 @@ pub(super) fn reorder(program: &mut Program, target: &Target, trials: &mut dyn T
     replace(program, |at, node, program| changes[at].then(|| with_copies(node, program))?);
 }
 
+/// A norm's backward pass with a copy of its gradient, if that comes transposed. No loop could read it as it is.
+fn with_dense_gradient(node: &Node, program: &mut Program) -> Option<Vec<Node>> {
+    let is_norm = |call: &&Call| {
+        matches!(call.stem(), "native_layer_norm_backward" | "_fused_rms_norm_backward")
+    };
+    let mut call = Some(call_of(node)).filter(is_norm)?.clone();
+    let axes = call.arg("normalized_shape")?.items().len();
+    let Arg::Tensor(gradient, _) = call.arg_mut("grad_out")? else { return None };
+    (gradient.fastest_axis() + axes < gradient.sizes().len()).then_some(())?;
+    let dense = program.scratch(gradient.form.plain_dtype()?, gradient.sizes());
+    let copy = node.copy("dense_rows", &std::mem::replace(gradient, dense.clone()), &dense)?;
+    Some(vec![copy, node.with(Work::Call(call))])
+}
+
 /// A tensor of the same shape at the start of the same buffer, dense, and with its channels last if it
 /// is an image.
-fn wanted(tensor: &Operand) -> Operand {
+pub(super) fn wanted(tensor: &Operand) -> Operand {
     let &[_, channels, height, width] = tensor.sizes() else { return tensor.clone() };
     let mut wanted = tensor.clone();
     wanted.form.layout.strides = vec![height * width * channels, 1, width * channels, channels];

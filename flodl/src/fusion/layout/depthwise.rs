@@ -8,7 +8,7 @@
 //! cuDNN's kernel for that gradient takes up to twice as long as its forward kernel does for the same work.
 
 use super::groups::channels_second;
-use super::{call_of, replace};
+use super::{call_of, list, replace};
 use crate::dtype::DType;
 use crate::fusion::Trials;
 use crate::fusion::program::{Arg, Call, Node, Program, Work};
@@ -20,28 +20,17 @@ pub(super) fn convolve_gradients(program: &mut Program, trials: &mut dyn Trials)
     replace(program, |_, node, program| as_forward(node, program, trials));
 }
 
-fn pair(call: &Call, name: &str) -> Option<[i64; 2]> {
-    let items = call.arg(name)?.items();
-    Some([items.first()?.as_integer()?, items.last()?.as_integer()?])
-}
-
-fn list(numbers: [i64; 2]) -> Arg {
-    Arg::List(numbers.map(|number| Arg::Number(number.into())).into())
-}
-
 fn as_forward(node: &Node, program: &mut Program, trials: &mut dyn Trials) -> Option<Vec<Node>> {
     let call = Some(call_of(node)).filter(|call| call.stem() == "convolution_backward")?;
     let (weight, gradient) = (call.arg("weight")?.as_tensor()?, call.arg("grad_output")?);
-    let (result, [yes, no]) = (call.results.first()?.as_ref()?, [true, false].map(Scalar::Bool));
+    let ((result, rest), no) = (call.without_gradient(0)?, Scalar::Bool(false));
     let &[channels, 1, rows, columns] = weight.sizes() else { return None };
-    let (dilation, padding) = (pair(call, "dilation")?, pair(call, "padding")?);
+    let (dilation, padding) = (call.pair("dilation")?, call.pair("padding")?);
     let padding =
         [(0, rows), (1, columns)].map(|(at, size)| dilation[at] * (size as i64 - 1) - padding[at]);
-    let mut asked = Vec::from_iter(call.arg("output_mask")?.items().iter().cloned());
     (matches!(weight.form.plain_dtype(), Some(DType::BF16 | DType::F16))
-        && std::mem::replace(asked.first_mut()?, Arg::Number(no)) == Arg::Number(yes)
         && call.arg("transposed")?.as_number()? == no
-        && pair(call, "stride")? == [1, 1]
+        && call.pair("stride")? == [1, 1]
         && padding.iter().all(|&own| own >= 0)
         && (result.sizes()[1], result.form.layout.strides[1]) == (channels, 1))
         .then_some(())?;
@@ -60,15 +49,9 @@ fn as_forward(node: &Node, program: &mut Program, trials: &mut dyn Trials) -> Op
         list([0, 0]),
         call.arg("groups")?.clone(),
     ];
-    let mut forward = Call::new(find_op("aten::convolution", node.site).ok()?, args).making(result);
+    let mut forward =
+        Call::new(find_op("aten::convolution", node.site).ok()?, args).making(&result);
     forward.workspace = trials.rehearse(&forward)?;
-    let mut nodes = vec![flip, node.with(Work::Call(forward))];
-
-    if asked.contains(&Arg::Number(yes)) {
-        let mut rest = call.clone();
-        (*rest.arg_mut("output_mask")?, rest.results[0]) = (Arg::List(asked), None);
-        rest.makes.retain(|&buffer| buffer != result.buffer);
-        nodes.push(node.with(Work::Call(rest)));
-    }
-    Some(nodes)
+    let calls = [forward].into_iter().chain(rest).map(|call| node.with(Work::Call(call)));
+    Some([flip].into_iter().chain(calls).collect())
 }

@@ -8,11 +8,11 @@
 //! cuDNN has grouped kernels only for widths that are powers of two. With any other, such as RegNet's 24, it copies
 //! each group's channels out and back, which takes longer than multiplying all those zeros.
 
-use super::{call_of, replace};
+use super::{call_of, list, replace};
 use crate::dtype::DType;
 use crate::fusion::Trials;
 use crate::fusion::program::{Arg, Call, Convolution, Kind, Node, Operand, Program, Work};
-use crate::raw::{Layout, Use, find_op};
+use crate::raw::{Layout, Use};
 use crate::scalar::Scalar;
 
 const PURPOSE: &str = "dense_groups";
@@ -50,10 +50,14 @@ fn dense(node: &Node, program: &mut Program, trials: &mut dyn Trials) -> Option<
     let (dtype, in_memory) = (weight.form.plain_dtype()?, [outputs, rows, columns, groups * width]);
 
     let zeros = program.scratch(dtype, &in_memory);
-    let sizes = Arg::List(in_memory.map(|size| Arg::Number(size.into())).into());
+    let sizes = list(in_memory);
     let mut nodes = vec![node.helper(PURPOSE, "aten::new_zeros", &weight, vec![sizes], &zeros)?];
     let whole = channels_second(zeros);
-    nodes.push(copy_into(node, &by_group(&weight, groups, 0), by_group(&whole, groups, width))?);
+    nodes.push(node.copy_into(
+        PURPOSE,
+        &by_group(&weight, groups, 0),
+        by_group(&whole, groups, width),
+    )?);
     *call.arg_mut("weight")? = Arg::Tensor(whole, Use::Read);
     *call.arg_mut("groups")? = Arg::Number(1_i64.into());
 
@@ -87,13 +91,4 @@ fn by_group(weight: &Operand, groups: usize, shift: usize) -> Operand {
     strides.insert(0, sizes[0] * strides[0] + shift * strides[1]);
     sizes.insert(0, groups);
     view
-}
-
-fn copy_into(node: &Node, from: &Operand, to: Operand) -> Option<Node> {
-    let args = vec![Arg::Tensor(to.clone(), Use::Write), Arg::Tensor(from.clone(), Use::Read)];
-    let call = Call {
-        results: vec![Some(to)],
-        ..Call::new(find_op("aten::copy_", node.site).ok()?, args)
-    };
-    Some(Node { work: Work::Call(call), operators: vec![PURPOSE], ..*node })
 }

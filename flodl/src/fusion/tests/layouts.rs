@@ -98,6 +98,34 @@ on_each_device! {
         check(&all, &["convolution", "convolution_backward"])
     }
 
+    fn a_first_convolution_takes_several_pixels_as_one(device) {
+        // The input's and the weight's shapes, the stride, the padding, and the channels of a wide pixel.
+        let stems = [
+            ([2, 3, 15, 16], [8, 3, 7, 7], 2, 3, 64),
+            ([2, 3, 9, 23], [16, 3, 3, 3], 2, 1, 64),
+            ([2, 3, 32, 35], [8, 3, 16, 16], 16, 0, 768),
+            ([2, 2, 9, 16], [8, 2, 4, 4], 4, 0, 128),
+            ([2, 1, 8, 13], [8, 1, 2, 5], 3, 2, 96),
+            ([2, 3, 8, 16], [8, 3, 3, 3], 1, 1, 32),
+            ([2, 5, 8, 16], [8, 5, 3, 3], 2, 1, 5),
+        ];
+        let all = stems.map(|(input, weight, stride, padding, _)| {
+            let options = ConvOptions::default().stride([stride; 2]).padding([padding; 2]);
+            case("stem", &[&input, &weight, &weight[..1]], DType::BF16, device, SMALL, move |all| {
+                // One of them needs the input's gradient too.
+                let x = if stride == 4 { all[0].clone() } else { all[0].detach()? };
+                (x * 0.125)?.conv2d(&all[1], Some(&all[2]), options)?.tanh()
+            })
+        });
+        let all = all.into_iter().collect::<Result<Vec<_>>>()?;
+        for (case, (.., channels)) in all.iter().zip(stems) {
+            let with_weights = case.fused.program.calls().filter(|call| call.stem() == "convolution" || call.results[1].is_some());
+            let found = with_weights.filter_map(|call| Some(call.arg("input")?.as_tensor()?.sizes()[1]));
+            assert_eq!(Vec::from_iter(found), [channels; 2], "{}", case.name);
+        }
+        check(&all, &["convolution", "convolution_backward"])
+    }
+
     fn a_transposition_does_not_reach_the_norms_after_it(device) {
         let all = [case("", &[&[3, 16, 10], &[16, 16], &[16]], DType::F64, device, SMALL, |all| {
             let mut x = all[0].transpose(1, 2)?.sin()?;
@@ -105,6 +133,19 @@ on_each_device! {
                 x = (&x + x.layer_norm(&[16], Some(&all[2]), Some(&all[2]), 1e-5)?.matmul(&all[1])?)?;
             }
             x.mean(1)
+        })?];
+        check(&all, &["mm"])
+    }
+
+    fn norms_stay_fused_between_the_transpositions_of_an_mlp_mixer(device) {
+        let all = [case("", &[&[3, 32, 24], &[24, 24], &[32, 32], &[32]], DType::F64, device, SMALL, |all| {
+            let norm = |x: &Tensor| x.layer_norm(&[32], Some(&all[3]), Some(&all[3]), 1e-5);
+            let mut x = all[0].sin()?.transpose(1, 2)?;
+            for _ in 0..2 {
+                x = (&x + norm(&x)?.transpose(1, 2)?.matmul(&all[1])?.transpose(1, 2)?)?;
+                x = (&x + norm(&x)?.matmul(&all[2])?)?;
+            }
+            norm(&x)?.mean(1)
         })?];
         check(&all, &["mm"])
     }
