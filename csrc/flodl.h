@@ -567,10 +567,11 @@ enum {
   FLODL_ARGUMENT_MAP = 8,
 };
 
-// Fills the 16 words of a `CUtensorMap` for a matrix of 16-bit elements, whose boxes are squares
-// with lines of 128 bytes, swizzled. `pitch` is in elements.
-flodl_error* flodl_cuda_tensor_map(int32_t device, size_t address, size_t length, size_t lines,
-                                   size_t pitch, size_t side, uint64_t* out);
+// Fills the 16 words of a `CUtensorMap` for a tensor of 16-bit elements, whose last axis is dense.
+// Its boxes have these sides along the last two axes, and lines of 128 bytes, which are swizzled.
+flodl_error* flodl_cuda_tensor_map(int32_t device, size_t address, size_t rank, const size_t* sizes,
+                                   const size_t* strides, size_t rows, size_t columns,
+                                   uint64_t* out);
 
 // It is never unloaded, since a graph may hold it. `cubin` must live as long.
 flodl_error* flodl_cuda_kernel_load(int32_t device, const void* cubin, const char* symbol,

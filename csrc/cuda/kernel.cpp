@@ -160,14 +160,20 @@ flodl_error* flodl_cuda_kernel_occupancy(int32_t device, int64_t kernel, size_t 
   });
 }
 
-flodl_error* flodl_cuda_tensor_map(int32_t device, size_t address, size_t length, size_t lines,
-                                   size_t pitch, size_t side, uint64_t* out) {
+flodl_error* flodl_cuda_tensor_map(int32_t device, size_t address, size_t rank, const size_t* sizes,
+                                   const size_t* strides, size_t rows, size_t columns,
+                                   uint64_t* out) {
   return flodl::in_context(device, [&] {
-    const cuuint64_t sizes[] = {length, lines}, pitch_bytes = 2 * pitch;
-    const cuuint32_t box[] = {cuuint32_t(side), cuuint32_t(side)}, steps[] = {1, 1};
+    std::array<cuuint64_t, 5> lengths{}, pitches{};
+    for (size_t i = 0; i < rank; ++i) {
+      lengths.at(i) = sizes[rank - 1 - i];
+      pitches.at(i) = 2 * strides[rank - 1 - i];
+    }
+    const cuuint32_t box[] = {cuuint32_t(columns), cuuint32_t(rows), 1, 1, 1};
+    const cuuint32_t steps[] = {1, 1, 1, 1, 1};
     CUtensorMap map;
-    DRIVER(cuTensorMapEncodeTiled, &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
-           reinterpret_cast<void*>(address), sizes, &pitch_bytes, box, steps,
+    DRIVER(cuTensorMapEncodeTiled, &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank,
+           reinterpret_cast<void*>(address), lengths.data(), &pitches[1], box, steps,
            CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     std::memcpy(out, &map, sizeof map);

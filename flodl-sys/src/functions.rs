@@ -228,10 +228,11 @@ function_table! {
         fn tensor_map(
             device: i32,
             address: usize,
-            length: usize,
-            lines: usize,
-            pitch: usize,
-            side: usize,
+            rank: usize,
+            sizes: *const usize,
+            strides: *const usize,
+            rows: usize,
+            columns: usize,
             out: *mut u64
         ) -> Status;
         fn kernel_load(

@@ -75,6 +75,16 @@ impl Operand {
         plain.reads_as(&self.form)
     }
 
+    /// Whether its elements lie side by side, in any order of its axes.
+    pub fn is_dense(&self) -> bool {
+        let Layout { sizes, strides, .. } = &self.form.layout;
+        let mut axes = Vec::from_iter(strides.iter().zip(sizes).filter(|(_, size)| **size != 1));
+        axes.sort_unstable();
+        axes.into_iter()
+            .try_fold(1, |next, (&stride, size)| (stride == next).then_some(next * size))
+            .is_some()
+    }
+
     pub(in crate::fusion) fn touch(&self, writes: bool) -> Touch {
         // An empty tensor still needs its buffer to be there.
         Touch { buffer: self.buffer, region: self.form.region().unwrap_or(Region::FIRST), writes }

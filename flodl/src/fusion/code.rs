@@ -36,6 +36,9 @@ fn fuse(
         passes::drop_dead(program);
         layout::improve(program, target, trials);
         passes::drop_repeated(program);
+        if attention::generate(program, target) {
+            attention::skip_copies(program);
+        }
     }
     let refusals = lower::lower(program, target);
     for node in &mut program.nodes {

@@ -4,7 +4,7 @@ use super::Target;
 use std::collections::{HashMap, HashSet};
 
 use super::loops::{Expr, Fold, Function, Loop};
-use super::program::{Arg, BufferId, Call, Kind, Node, Program, Work};
+use super::program::{Arg, BufferId, Call, FusedAttention, Kind, Node, Program, Work};
 use crate::dtype::DType;
 use crate::profile::attribution::Cost;
 use crate::raw::Use;
@@ -29,6 +29,7 @@ impl Node {
                 let multiplications: usize = product.factors.lengths().iter().product();
                 product.epilogue.traffic().max(multiplications / MULTIPLICATIONS_PER_BYTE[0])
             }
+            Work::Attention(attention) => attention.busy_time(),
             Work::Call(call) => {
                 let is_wide =
                     call.tensors().next().is_some_and(|first| first.form.element_size() > 2);
@@ -42,6 +43,12 @@ impl Node {
     pub fn cost(&self, program: &Program) -> Cost {
         match &self.work {
             Work::Call(call) => call.cost(),
+            Work::Attention(attention) => Cost {
+                bytes: attention.bytes(),
+                flops: 2 * attention.multiplications(),
+                dtype: attention.dtype(),
+                is_tf32: false,
+            },
             Work::Loops(loops) => Cost {
                 bytes: traffic(loops, program),
                 flops: loops.iter().map(Loop::flops).sum(),
@@ -59,6 +66,13 @@ impl Node {
                 }
             }
         }
+    }
+}
+
+impl FusedAttention {
+    /// Its time without the launch, if it kept the whole GPU busy.
+    pub(super) fn busy_time(&self) -> usize {
+        self.bytes().max(self.multiplications() / MULTIPLICATIONS_PER_BYTE[0])
     }
 }
 

@@ -25,9 +25,9 @@ mod tests;
 mod trials;
 
 pub(crate) use code::Code;
-pub(crate) use kernel::{BOX, KernelSet, Launch, Pointer};
 #[cfg(any(test, feature = "host-machine"))]
-pub(crate) use kernel::{MOST_PARAMETERS, PRELUDE};
+pub(crate) use kernel::{ATTENTION_PRELUDE, Family, MOST_PARAMETERS, PRELUDE};
+pub(crate) use kernel::{BOX, Boxes, KernelSet, Launch, Pointer};
 pub(crate) use layout::with_channels_last;
 pub(crate) use memory::{BLOCK, MemoryPlan, blocks};
 pub(crate) use report::Mebibytes;

@@ -181,8 +181,8 @@ impl Kernels for Simulated {
                 size,
             }
         });
-        let matrices = code.launches[&node].matrices.iter();
-        let starts = matrices.map(|(start, _)| job.addresses[start.buffer] + start.byte_offset());
+        let starts = code.launches[&node].maps.iter().map(|map| map.start);
+        let starts = starts.map(|start| job.addresses[start.buffer] + start.byte_offset());
         // SAFETY: each buffer has its size at its address, and only this thread has the job.
         unsafe {
             simulator::launch(

@@ -1,11 +1,6 @@
 // Stands in for `product.cuh`, so that a product's epilogue runs on the host. Each thread works out
 // the elements that it asks for.
 
-struct TensorMap {
-  const void* start;
-  u64 pitch;
-};
-
 struct Lengths {
   unsigned rows, depth, columns;
 };
@@ -18,8 +13,8 @@ struct Factor {
 
   Factor(TensorMap map, bool runs_deep)
       : start(static_cast<const T*>(map.start)),
-        outer(runs_deep ? map.pitch : 1),
-        deep(runs_deep ? 1 : map.pitch) {}
+        outer(runs_deep ? map.strides[2] : 1),
+        deep(runs_deep ? 1 : map.strides[2]) {}
 
   float at(u64 place, u64 k) const { return widen(start[place * outer + k * deep]); }
 };

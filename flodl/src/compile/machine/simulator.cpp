@@ -48,12 +48,8 @@ Gate& block_gate = gates[kMostThreads / 32];
 void* scheduler[5];
 const char* fault;
 
-// These switch stacks without the system call that `swapcontext` makes.
+// It and `yield` switch stacks without the system call that `swapcontext` makes.
 [[gnu::noipa, noreturn]] void jump(void** to) { __builtin_longjmp(to, 1); }
-
-[[gnu::noipa]] void yield() {
-  if (!__builtin_setjmp(fibers[threadIdx.x].resume)) jump(scheduler);
-}
 
 // Each jump to a fiber's entry runs one thread on its stack.
 void enter_fiber() {
@@ -145,6 +141,12 @@ void fail(const char* what) {
   fault = what;
   jump(scheduler);
 }
+
+[[gnu::noipa]] void yield() {
+  if (!__builtin_setjmp(fibers[threadIdx.x].resume)) jump(scheduler);
+}
+
+void note_progress() { ++progress; }
 
 void wait_for_warp() { wait_at(gates[threadIdx.x / 32], 32); }
 

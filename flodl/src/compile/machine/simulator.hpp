@@ -17,13 +17,22 @@
 #define __grid_constant__
 
 struct Place {
-  unsigned x;
+  unsigned x, y;
 };
 extern Place threadIdx, blockIdx, gridDim;
+
+// Of four axes. One with fewer has the last.
+struct TensorMap {
+  const void* start;
+  size_t box_rows, sizes[4], strides[4];
+};
 
 enum class Use { kRead, kWrite, kScatter };
 
 void touch(const void* address, size_t size, size_t alignment, Use use);
+// A thread that waits for anything else yields, and is woken again while any thread makes progress.
+void yield();
+void note_progress();
 void wait_for_warp();
 void barrier();
 inline void wait_for_previous_kernel() {}

@@ -16,7 +16,7 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
 use libloading::Library;
 
 use crate::error::{ErrorKind, Result, Site, ensure};
-use crate::fusion::{Launch, MOST_PARAMETERS, PRELUDE};
+use crate::fusion::{ATTENTION_PRELUDE, Boxes, Family, Launch, MOST_PARAMETERS, PRELUDE};
 
 /// A kernel's pointer, and the address and the bytes of the buffer that it points into.
 #[repr(C)]
@@ -76,23 +76,20 @@ pub fn load(launches: &[&Launch]) -> Result<()> {
 /// # Safety
 ///
 /// Each range must be memory that the kernel may read and write, and that nothing else writes meanwhile.
-/// `starts` must be the addresses of the launch's matrices.
+/// `starts` must be the addresses of the tensors that the launch has maps of.
 pub unsafe fn launch(
     launch: &Launch,
     ranges: &[Range],
     starts: &[usize],
     site: Site,
 ) -> Result<()> {
-    let &Launch { blocks, threads, shared_bytes, ref source, ref matrices, .. } = launch;
-    // The stand-in for a tensor map is an address and a pitch.
-    let maps = starts
-        .iter()
-        .zip(matrices)
-        .flat_map(|(&start, (_, lines))| [start as u64, lines.pitch as u64]);
-    let sizes = Vec::from_iter(launch.sizes.iter().copied().chain(maps));
+    let &Launch { family, blocks, threads, shared_bytes, ref source, ref maps, .. } = launch;
+    let maps = Vec::from_iter(starts.iter().zip(maps).map(|(&start, own)| tensor_map(start, own)));
+    let places = maps.iter().map(|map| map.as_ptr().expose_provenance() as u64);
+    let sizes = Vec::from_iter(launch.sizes.iter().copied().chain(places));
     // Of a product's threads, only those of its loop are simulated.
-    let (threads, most_shared) =
-        if matrices.is_empty() { (threads, 48 << 10) } else { (256, 227 << 10) };
+    let threads = if family == Family::Product { 256 } else { threads };
+    let most_shared = if family == Family::Loops { 48 << 10 } else { 227 << 10 };
     let fits = threads <= 1024
         && threads.is_multiple_of(32)
         && shared_bytes <= most_shared
@@ -125,27 +122,33 @@ pub unsafe fn launch(
     })
 }
 
+/// The `TensorMap` of `simulator.hpp`.
+fn tensor_map(start: usize, Boxes { layout, rows, .. }: &Boxes) -> Vec<usize> {
+    let padding = &[0; 4][layout.sizes.len()..];
+    [&[start, *rows], padding, &layout.sizes, padding, &layout.strides].concat()
+}
+
 /// The place of each kernel, and whether it is in the batch that this call has added.
 fn register(launches: &[&Launch]) -> Vec<(Place, bool)> {
     let mut known = KERNELS.lock().unwrap_or_else(PoisonError::into_inner);
-    let (mut numbers, mut unit) = (
-        HashMap::new(),
-        format!("#include \"simulator.hpp\"\n{PRELUDE}{}", include_str!("product.hpp")),
-    );
-    for Launch { name, source, pointers, sizes, matrices, .. } in launches {
+    let (mut numbers, mut unit) =
+        (HashMap::new(), format!("#include \"simulator.hpp\"\n{PRELUDE}"));
+    for Launch { family, name, source, pointers, sizes, maps, .. } in launches {
         let number = numbers.len();
         if !known.contains_key(source) && *numbers.entry(source).or_insert(number) == number {
             let cast = |at| if at < pointers.len() { "" } else { "(u64)" };
             let words = pointers.len() + sizes.len();
-            let maps = (words..)
-                .step_by(2)
-                .take(matrices.len())
-                .map(|at| format!("{{p[{at}], (u64)p[{}]}}", at + 1));
+            let maps = (words..words + maps.len()).map(|at| format!("*(TensorMap*)p[{at}]"));
             let arguments = (0..words).map(|at| format!("{}p[{at}]", cast(at))).chain(maps);
             let arguments = Vec::from_iter(arguments).join(", ");
             let entry =
                 format!("extern \"C\" void entry{number}(void** p) {{ {name}({arguments}); }}");
-            let _ = writeln!(unit, "namespace kernel{number} {{\n{source}{entry}\n}}");
+            let prelude = match family {
+                Family::Loops => String::new(),
+                Family::Product => include_str!("product.hpp").to_owned(),
+                Family::Attention => [include_str!("hopper.hpp"), ATTENTION_PRELUDE].concat(),
+            };
+            let _ = writeln!(unit, "namespace kernel{number} {{\n{prelude}{source}{entry}\n}}");
         }
     }
     let batch = Arc::new(Batch { source: unit, built: OnceLock::new() });

@@ -9,8 +9,12 @@
 //! of a program, so libtorch chooses its kernel as it would for the user.
 
 mod find;
+mod generate;
+mod in_place;
 mod masks;
 
+pub(super) use generate::generate;
+pub(super) use in_place::skip_copies;
 pub(super) use masks::drop_constant_masks;
 
 use std::collections::HashMap;

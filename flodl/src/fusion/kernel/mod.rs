@@ -1,10 +1,11 @@
 //! From loops to CUDA source. `scope` checks that a loop fits the one shape that kernels have, `plan`
 //! shares it out among threads, and `part` writes it. This file joins parts into a kernel, and `product` makes
-//! one the epilogue of a matrix product.
+//! one the epilogue of a matrix product. `attention` has kernels that are written by hand.
 //!
 //! Offsets are in the pointers, so layers of one shape share a kernel. Sizes and strides are holes in a
 //! `template`, and the step's `set` of kernels fills each with a literal or a parameter.
 
+mod attention;
 mod part;
 mod plan;
 mod product;
@@ -12,8 +13,8 @@ mod scope;
 mod set;
 mod template;
 
+pub(crate) use attention::PRELUDE as ATTENTION_PRELUDE;
 pub(super) use plan::Plan;
-pub(crate) use product::BOX;
 pub(super) use product::TILE_HEIGHT;
 pub(crate) use set::KernelSet;
 pub(super) use set::Sizing;
@@ -21,9 +22,10 @@ pub(super) use set::Sizing;
 use std::fmt::Write;
 
 use super::Target;
-use super::program::{Buffer, BufferId, Lines, Node, Program, Work};
+use super::program::{Buffer, BufferId, Node, Operand, Program, Work};
 use crate::cuda::{Kernel, KernelBuilder};
 use crate::dtype::DType;
+use crate::raw::Layout;
 use part::{Part, Weight};
 use template::{SIZE_ARGUMENTS, SIZE_PARAMETERS, Template, hole};
 
@@ -35,6 +37,13 @@ pub(crate) const PRELUDE: &str = concat!(
     include_str!("random.cuh"),
     include_str!("reduce.cuh")
 );
+
+const HOPPER_PRELUDE: &str = include_str!("hopper.cuh");
+
+/// The elements in a line of a box that the tensor memory accelerator (TMA) copies.
+pub(crate) const BOX: usize = 64;
+/// What a block may have of shared memory, on compute capability 9.0.
+const SHARED_BYTES: usize = 227 << 10;
 
 /// A kernel is named for this many of its operators, which is how a profiler shows it.
 const NAMED_OPERATORS: usize = 5;
@@ -56,16 +65,33 @@ pub(crate) struct Pointer {
     pub writes: bool,
 }
 
+/// A tensor that a kernel copies in boxes of `rows` lines, through a tensor map.
+#[derive(Clone)]
+pub(crate) struct Boxes {
+    pub start: Pointer,
+    pub layout: Layout,
+    pub rows: usize,
+}
+
+/// Which preludes a kernel needs.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Family {
+    Loops,
+    Product,
+    Attention,
+}
+
 #[derive(Clone)]
 pub(crate) struct Launch {
+    pub family: Family,
     /// That of the source's `__global__` function.
     pub name: String,
     pub source: String,
     pub pointers: Vec<Pointer>,
     /// The arguments that follow the pointers. Each is declared as `u64`.
     pub sizes: Vec<u64>,
-    /// A product's factors. A tensor map of each comes last.
-    pub matrices: Vec<(Pointer, Lines)>,
+    /// A tensor map of each comes last.
+    pub maps: Vec<Boxes>,
     pub blocks: usize,
     pub threads: usize,
     pub shared_bytes: usize,
@@ -76,12 +102,17 @@ pub(crate) struct Launch {
 impl Launch {
     /// For a GPU.
     pub fn builder(&self) -> KernelBuilder {
-        let (prelude, options): (_, &[_]) = match self.matrices[..] {
-            [] => ("", &[]),
-            _ => (product::PRELUDE, &["-DIS_PRODUCT", "-arch=sm_90a"]),
+        let (own, options): (&[_], &[_]) = match self.family {
+            Family::Loops => (&[], &[]),
+            Family::Product => {
+                (&[HOPPER_PRELUDE, product::PRELUDE], &["-DIS_PRODUCT", "-arch=sm_90a"])
+            }
+            Family::Attention => {
+                (&[HOPPER_PRELUDE, attention::INSTRUCTIONS, ATTENTION_PRELUDE], &["-arch=sm_90a"])
+            }
         };
-        let builder =
-            Kernel::builder(&[DEVICE_PRELUDE, PRELUDE, prelude, &self.source].concat(), &self.name);
+        let source = [DEVICE_PRELUDE, PRELUDE, &own.concat(), &self.source].concat();
+        let builder = Kernel::builder(&source, &self.name);
         options
             .iter()
             .fold(builder.option("--fmad=false"), |builder, &option| builder.option(option))
@@ -97,8 +128,10 @@ impl Launch {
     ) -> Option<Self> {
         let words = node.operators.iter().take(NAMED_OPERATORS).map(|name| name.trim_matches('_'));
         let name = words.fold("fused".to_owned(), |name, word| format!("{name}_{word}"));
-        if let Work::Product(product) = &node.work {
-            return product.launch(name, (program, target), (kernels, sizing));
+        match &node.work {
+            Work::Product(own) => return own.launch(name, (program, target), (kernels, sizing)),
+            Work::Attention(own) => return own.launch(target),
+            _ => {}
         }
         let mut alike: Vec<Vec<Part>> = Vec::new();
         for body in node.loops() {
@@ -117,11 +150,12 @@ impl Launch {
         let room = MOST_PARAMETERS.saturating_sub(pointers.len());
         let (source, sizes) = kernels.specialise(&Template::parse(&text), sizing, room);
         Some(Self {
+            family: Family::Loops,
             name,
             source,
             pointers,
             sizes,
-            matrices: Vec::new(),
+            maps: Vec::new(),
             blocks: parts().map(|part| part.plan.blocks()).sum(),
             threads,
             shared_bytes: parts().map(|part| part.plan.shared_bytes).max().unwrap_or(0),
@@ -200,7 +234,22 @@ fn template(name: &str, alike: &[Vec<Part>], threads: usize, starts_early: bool)
     if starts_early { text.replace(" __restrict__", "") } else { text }
 }
 
+impl Boxes {
+    fn of(tensor: &Operand, rows: usize, writes: bool) -> Option<Self> {
+        Some(Self { start: Pointer::to(tensor, writes)?, layout: tensor.form.layout.clone(), rows })
+    }
+}
+
 impl Pointer {
+    fn to(Operand { buffer, form, .. }: &Operand, writes: bool) -> Option<Self> {
+        Some(Self {
+            buffer: *buffer,
+            dtype: form.plain_dtype()?,
+            offset: form.layout.offset,
+            writes,
+        })
+    }
+
     pub fn byte_offset(&self) -> usize {
         self.offset * self.dtype.size()
     }

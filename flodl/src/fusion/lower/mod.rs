@@ -60,21 +60,25 @@ pub(super) fn lower(program: &mut Program, target: &Target) -> HashMap<usize, Re
     // For each buffer, whether the next node to touch it is a loop. Nodes are visited last first to know that.
     let mut meets_loop = HashMap::new();
     for node in std::mem::take(&mut program.nodes).into_iter().rev() {
-        let call = node.as_call().expect("there are no loops yet");
         let is_alone = |buffer| meets_loop.get(buffer) != Some(&true);
         // With no loop to join, a product's bias would cost a pass of its own.
-        let work = match call.op.name() {
-            "addmm" if call.makes.iter().any(is_alone) && !vector::is_product(call) => {
+        let work = match node.as_call() {
+            None => Ok(vec![node.work.clone()]),
+            Some(call)
+                if call.op.name() == "addmm"
+                    && call.makes.iter().any(is_alone)
+                    && !vector::is_product(call) =>
+            {
                 Err(Refusal::NoRule)
             }
-            _ => work_of(call, program, target),
+            Some(call) => work_of(call, program, target),
         };
         let work = work.unwrap_or_else(|refusal| {
             refusals.insert(node.position, refusal);
             vec![node.work.clone()]
         });
         for node in work.into_iter().rev().map(|work| node.with(work)) {
-            meets_loop.extend(node.buffers().into_iter().map(|at| (at, node.as_call().is_none())));
+            meets_loop.extend(node.buffers().into_iter().map(|at| (at, !node.loops().is_empty())));
             lowered.push(node);
         }
     }

@@ -7,7 +7,7 @@ use super::workspace;
 use crate::fusion::Target;
 use crate::fusion::kernel::Plan;
 use crate::fusion::loops::{Expr, Loop, Values, held_as};
-use crate::fusion::program::{Buffer, BufferId, Node, Program, Role, Work};
+use crate::fusion::program::{Buffer, BufferId, Node, Operand, Program, Role, Work};
 
 /// The most nodes that are run again for one buffer.
 const MOST_NODES: usize = 24;
@@ -235,12 +235,31 @@ impl Draft<'_> {
     ) -> Option<Work> {
         let Scope { program, allowance, .. } = self.scope;
         let node = &program.nodes[writer];
-        let Some(call) = node.as_call() else {
-            return Some(Work::Loops(vec![self.pruned(node.as_loop()?, buffer, writer, names)?]));
+        let made = match &node.work {
+            Work::Call(call) => {
+                let only_writes_it = call.changed().all(|changed| changed == buffer);
+                (only_writes_it && !call.has_effects()).then(|| call.makes.clone())?
+            }
+            Work::Attention(attention) => {
+                let written = attention.operands().filter(|(_, writes)| *writes);
+                let made = Vec::from_iter(written.map(|(tensor, _)| tensor.buffer));
+                // The other results get new buffers, which would lack an input that lies beside one of them.
+                let is_lost = |(tensor, writes): (&Operand, bool)| {
+                    !writes && tensor.buffer != buffer && made.contains(&tensor.buffer)
+                };
+                (!attention.operands().any(is_lost)).then_some(made)?
+            }
+            _ => {
+                return Some(Work::Loops(vec![self.pruned(
+                    node.as_loop()?,
+                    buffer,
+                    writer,
+                    names,
+                )?]));
+            }
         };
-        let only_writes_it = call.changed().all(|changed| changed == buffer);
-        (allowance.is_none() && only_writes_it && !call.has_effects()).then_some(())?;
-        for &other in call.makes.iter().filter(|&&other| other != buffer) {
+        allowance.is_none().then_some(())?;
+        for other in made.into_iter().filter(|&other| other != buffer) {
             names.insert(other, self.new_like(other));
         }
         Some(node.work.clone())

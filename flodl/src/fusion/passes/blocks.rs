@@ -164,7 +164,7 @@ impl Blocks<'_> {
                     )?;
                 }
             }
-            Work::Product(_) => return None,
+            Work::Product(_) | Work::Attention(_) => return None,
         }
         node.rename(|buffer| piece_of(buffer).unwrap_or(buffer));
         Some(node)

@@ -124,7 +124,7 @@ impl Graph<'_> {
     }
 
     fn is_call(&self, id: usize) -> bool {
-        self.nodes[id].as_ref().is_some_and(|node| node.as_call().is_some())
+        self.nodes[id].as_ref().is_some_and(|node| node.loops().is_empty())
     }
 
     fn try_merge(&mut self, pair: &Pair, target: &Target) -> Option<()> {

@@ -14,7 +14,7 @@ pub fn narrow_indices(program: &mut Program) {
     let mut largest: Vec<_> =
         program.buffers.iter().map(|buffer| buffer.is_temporary().then_some(0)).collect();
     for node in &program.nodes {
-        if node.as_call().is_some() {
+        if node.loops().is_empty() {
             node.buffers().into_iter().for_each(|buffer| largest[buffer] = None);
         }
         for body in node.loops() {

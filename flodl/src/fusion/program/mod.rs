@@ -2,15 +2,18 @@
 //!
 //! Views are not work: each operand says how it reads its buffer.
 
+mod attention;
 mod call;
 mod kind;
 mod product;
 
 pub(crate) use super::buffers::{Buffer, BufferId, Operand, Role, Touch};
+pub(crate) use attention::FusedAttention;
+pub(super) use attention::{Slot, Stage};
 pub(crate) use call::{Arg, Call};
 pub(crate) use kind::{Convolution, Kind, Product};
-pub(super) use product::Tiling;
-pub(crate) use product::{Factors, FusedProduct, Lines};
+pub(crate) use product::{Factors, FusedProduct};
+pub(super) use product::{Lines, Tiling};
 
 use std::collections::BTreeSet;
 
@@ -136,6 +139,7 @@ pub(crate) enum Work {
     Loops(Vec<Loop>),
     /// A generated matrix product with its epilogue. Only passes that run after `evict` see this variant.
     Product(Box<FusedProduct>),
+    Attention(Box<FusedAttention>),
 }
 
 impl Node {
@@ -178,6 +182,9 @@ impl Node {
                     .accesses_mut()
                     .for_each(|access| access.buffer = name(access.buffer));
             }
+            Work::Attention(attention) => {
+                attention.tensors.values_mut().for_each(|own| own.buffer = name(own.buffer));
+            }
         }
     }
 
@@ -203,6 +210,7 @@ impl Node {
             Work::Call(call) => call.touches(),
             Work::Loops(loops) => loops.iter().flat_map(Loop::touches).collect(),
             Work::Product(product) => product.touches(),
+            Work::Attention(attention) => attention.touches(),
         };
         touches.sort_by_key(|touch| touch.writes);
         touches
@@ -231,6 +239,9 @@ impl Node {
             }
             Work::Product(product) => {
                 product.touches().iter().map(|touch| (touch.buffer, touch.writes)).collect()
+            }
+            Work::Attention(attention) => {
+                attention.operands().map(|(tensor, writes)| (tensor.buffer, writes)).collect()
             }
         }
     }

@@ -32,24 +32,24 @@ pub(crate) struct Factors {
     pub bias: Option<Operand>,
 }
 
-/// A matrix as memory has it: `count` lines of `length` neighbouring elements, `pitch` apart.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Lines {
+/// A matrix as memory has it.
+pub(in crate::fusion) struct Lines {
     pub are_rows: bool,
-    pub count: usize,
-    pub length: usize,
-    pub pitch: usize,
+    /// It has a row for each line of neighbouring elements.
+    pub matrix: Operand,
 }
 
 impl Lines {
     pub fn of(matrix: &Operand) -> Option<Self> {
-        let Layout { sizes, strides, .. } = &matrix.form.layout;
-        let (are_rows, count, length, pitch) = match (&sizes[..], &strides[..]) {
-            (&[rows, columns], &[pitch, 1]) => (true, rows, columns, pitch),
-            (&[rows, columns], &[1, pitch]) => (false, columns, rows, pitch),
-            _ => return None,
-        };
-        (pitch >= length).then_some(Self { are_rows, count, length, pitch })
+        let mut matrix = matrix.clone();
+        let Layout { sizes, strides, .. } = &mut matrix.form.layout;
+        let are_rows = strides.last() == Some(&1);
+        if !are_rows {
+            sizes.reverse();
+            strides.reverse();
+        }
+        matches!((&sizes[..], &strides[..]), ([_, length], [pitch, 1]) if pitch >= length)
+            .then_some(Self { are_rows, matrix })
     }
 }
 
@@ -74,18 +74,13 @@ impl Factors {
         let dtype =
             result.form.plain_dtype().filter(|own| matches!(own, DType::BF16 | DType::F16))?;
         let factors = Self { dtype, left, right, bias };
-        let per_line = Buffer::ALIGNMENT / dtype.size();
-        let is_within_reach = |tensor: &Operand| {
-            (tensor.device, tensor.form.plain_dtype()) == (program.device, Some(dtype))
-                && tensor.sizes().iter().all(|size| (1..1 << 30).contains(size))
-                && program.buffers[tensor.buffer].is_aligned
-                && tensor.form.layout.offset.is_multiple_of(per_line)
+        let is_readable = |tensor: &Operand| {
+            tensor.form.plain_dtype() == Some(dtype) && tensor.has_tensor_map(program)
         };
-        let has_lines =
-            |matrix| Lines::of(matrix).is_some_and(|own| own.pitch.is_multiple_of(per_line));
+        let has_lines = |matrix| Lines::of(matrix).is_some_and(|lines| is_readable(&lines.matrix));
         let is_contiguous =
             |tensor: &Operand, sizes: &[usize]| tensor.sizes() == sizes && tensor.is_contiguous();
-        let fit = factors.tensors().all(is_within_reach)
+        let fit = factors.bias.iter().all(is_readable)
             && [&factors.left, &factors.right, &result].into_iter().all(has_lines)
             && {
                 let [rows, _, columns] = factors.lengths();
@@ -149,4 +144,17 @@ fn pixels(image: &Operand) -> Option<Operand> {
     matrix.form.layout =
         Layout { offset, ..Layout::contiguous(&[batch * height * width, channels]) };
     Some(matrix)
+}
+
+impl Operand {
+    /// Whether the tensor memory accelerator (TMA) can copy boxes of it.
+    pub(in crate::fusion) fn has_tensor_map(&self, program: &Program) -> bool {
+        let (layout, per_line) = (&self.form.layout, Buffer::ALIGNMENT / DType::BF16.size());
+        let Some((1, others)) = layout.strides.split_last() else { return false };
+        matches!(self.form.plain_dtype(), Some(DType::BF16 | DType::F16))
+            && self.device == program.device
+            && program.buffers[self.buffer].is_aligned
+            && layout.sizes.iter().all(|size| (1..1 << 30).contains(size))
+            && others.iter().chain([&layout.offset]).all(|step| step.is_multiple_of(per_line))
+    }
 }

@@ -1,9 +1,10 @@
 //! Attention that is written out by hand.
 
 use super::operators::{Function, case};
-use super::{Case, Dice, H100, assert_within, on_each_device, run};
+use super::{Case, Dice, H100, assert_within, on_each_device, products, run};
 use crate::error::Result;
 use crate::fusion::Target;
+use crate::fusion::program::{Arg, Slot, Work};
 use crate::raw::aten;
 use crate::{AttentionOptions, DType, Device, Tensor, autocast, no_grad};
 
@@ -81,17 +82,26 @@ const NEEDED_MASKS: &[(&str, Function)] = forms! { |x|
     masked(x, lags(x)?.narrow(0, 0, 1)?.ge(0));
 };
 
-fn has_mask(case: &Case) -> bool {
-    let mut masks = case
-        .fused
-        .program
-        .calls()
-        .filter_map(|call| call.arg("attn_bias").or(call.arg("attn_mask")));
-    masks.any(|mask| mask.as_tensor().is_some())
+/// For each attention kernel, libtorch's or ours, whether it has a mask.
+fn masks(case: &Case) -> Vec<bool> {
+    let each = case.fused.program.nodes.iter().filter_map(|node| match &node.work {
+        Work::Attention(own) => Some(own.tensors.contains_key(&Slot::Bias)),
+        Work::Call(call) if call.stem().contains("attention") => {
+            Some(call.arg("attn_bias").or(call.arg("attn_mask")).and_then(Arg::as_tensor).is_some())
+        }
+        _ => None,
+    });
+    each.collect()
 }
 
+/// Each form for a card that leaves attention to libtorch, and for one that does not, if the device is such a card.
 fn cases(forms: &[(&str, Function)], dtype: DType, device: Device) -> Result<Vec<Case>> {
-    forms.iter().map(|(name, form)| case(name, SHAPES, dtype, device, TARGET, *form)).collect()
+    let has_own = dtype == DType::BF16 && products::target(device)?.is_some();
+    let targets = [false, true].map(|has_wgmma| Target { has_wgmma, multiprocessors: 2, ..TARGET });
+    let each = targets[..1 + usize::from(has_own)].iter().flat_map(|&target| {
+        forms.iter().map(move |(name, form)| case(name, SHAPES, dtype, device, target, *form))
+    });
+    each.collect()
 }
 
 /// A CPU's stand-in for a kernel has products of its own, but none of the user's.
@@ -117,8 +127,8 @@ on_each_device! {
         for (forms, stays) in [(NEEDLESS_MASKS, false), (NEEDED_MASKS, true)] {
             let all = cases(forms, DType::BF16, device)?;
             for case in &all {
-                let has_kernel = case.calls().iter().any(|call| call.contains("attention"));
-                assert!(has_kernel && has_mask(case) == stays, "{}: {}", case.name, case.fused);
+                let masks = masks(case);
+                assert!(!masks.is_empty() && masks.iter().all(|&has| has == stays), "{}: {}", case.name, case.fused);
             }
             run(&all)?;
             assert_within(&all, 3e-2)?;

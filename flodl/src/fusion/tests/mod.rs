@@ -1,6 +1,7 @@
 //! Fused steps against eager ones. Without a GPU, the host machine runs them.
 
 mod attention;
+mod attention_kernels;
 mod blocks;
 mod draws;
 mod extremes;

@@ -34,8 +34,8 @@ fn products(code: &Code) -> usize {
     code.program.nodes.iter().filter(|node| matches!(node.work, Work::Product(_))).count()
 }
 
-/// None on a GPU for which no products are generated.
-fn target(device: Device) -> Result<Option<Target>> {
+/// None on a GPU for which no products or attention are generated.
+pub(super) fn target(device: Device) -> Result<Option<Target>> {
     let has_wgmma = !device.is_cuda() || cuda::properties(device)?.compute_capability == (9, 0);
     Ok(has_wgmma.then_some(SMALL))
 }
@@ -169,6 +169,6 @@ fn each_tiling_compiles() -> Result<()> {
     all.extend(fused(WHOLE_ROWS, [130, 8, 128], DType::F16, Device::Cpu, 1)?);
     let kernels = all.iter().flat_map(|case| case.fused.kernels());
     kernels
-        .filter(|kernel| !kernel.matrices.is_empty())
+        .filter(|kernel| !kernel.maps.is_empty())
         .try_for_each(|kernel| kernel.builder().check((9, 0)))
 }

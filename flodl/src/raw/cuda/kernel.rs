@@ -1,5 +1,6 @@
 //! Compiling, loading and launching a kernel.
 
+use crate::raw::Layout;
 use std::ffi::CStr;
 use std::iter::{once, repeat};
 use std::mem::MaybeUninit;
@@ -59,20 +60,20 @@ impl<'a> Encoded<'a> {
 }
 
 impl Gpu {
-    /// What the copy engine of compute capability 9.0 must be told of a matrix of 16-bit elements, to copy
-    /// squares of that `side`. `sizes` has the length of its lines first, and `pitch` is their distance.
+    /// What the copy engine of compute capability 9.0 must be told of a tensor of 16-bit elements at `address`, to copy
+    /// boxes with these sides along its last two axes.
     pub fn tensor_map(
         self,
         address: usize,
-        sizes: [usize; 2],
-        pitch: usize,
-        side: usize,
+        Layout { sizes, strides, .. }: &Layout,
+        [rows, columns]: [usize; 2],
         site: Site,
     ) -> Result<[u64; 16]> {
-        let (mut map, [length, count]) = ([0; 16], sizes);
-        // SAFETY: it fills the map, and reads nothing at the address.
+        let (mut map, rank) = ([0; 16], sizes.len().min(strides.len()));
+        let (sizes, strides, to) = (sizes.as_ptr(), strides.as_ptr(), map.as_mut_ptr());
+        // SAFETY: both lists have that length. It fills the map, and reads nothing at the address.
         let status = unsafe {
-            (self.api.tensor_map)(self.index, address, length, count, pitch, side, map.as_mut_ptr())
+            (self.api.tensor_map)(self.index, address, rank, sizes, strides, rows, columns, to)
         };
         // SAFETY: the status is new.
         unsafe { check(status, site) }.map(|()| map)

@@ -170,7 +170,8 @@ impl Tensor {
         if let Some(output) = flash::attend([self, keys, values], options, site)? {
             return Ok(output);
         }
-        let grouped = groups != heads(self) && groups > 1;
+        // One head of keys could also be broadcast, but no fused kernel takes it so.
+        let grouped = groups != heads(self) && keys.ndim().min(values.ndim()) > 2;
         let (mask, causal) = options.one_restriction(self, keys)?;
         let mask = mask.map(|mask| as_bias(with_dense_rows(mask)?, self)).transpose()?;
         let options =

@@ -20,7 +20,7 @@ use crate::cuda::{self, CudaStream, Kernel, KernelBuilder};
 use crate::device::Device;
 use crate::error::{Result, Site};
 use crate::fusion::program::{Call, Kind};
-use crate::fusion::{BOX, Code, Launch, MAIN, Pointer, Step, Target};
+use crate::fusion::{BOX, Boxes, Code, Launch, MAIN, Pointer, Step, Target};
 use crate::raw::cuda::kernel::Binding;
 use crate::raw::cuda::{AddressRange, EventHandle, Gpu, StreamId, exclude_captures, mark_capture};
 use crate::raw::switch::Switch;
@@ -318,13 +318,12 @@ struct Loaded(HashMap<usize, Kernel>);
 
 impl Kernels for Loaded {
     fn launch(&self, node: usize, job: &Job, site: Site) -> Result<()> {
-        let Launch {
-            pointers, sizes, matrices, blocks, threads, shared_bytes, starts_early, ..
-        } = &job.executable.code.launches[&node];
+        let Launch { pointers, sizes, maps, blocks, threads, shared_bytes, starts_early, .. } =
+            &job.executable.code.launches[&node];
         let address = |pointer: &Pointer| job.addresses[pointer.buffer] + pointer.byte_offset();
         let gpu = Gpu::new(job.executable.code.program.device, site)?;
-        let maps = matrices.iter().map(|(start, lines)| {
-            gpu.tensor_map(address(start), [lines.length, lines.count], lines.pitch, BOX, site)
+        let maps = maps.iter().map(|Boxes { start, layout, rows }| {
+            gpu.tensor_map(address(start), layout, [*rows, BOX], site)
         });
         let maps = maps.collect::<Result<Vec<_>>>()?;
         let words =

@@ -3,21 +3,21 @@
 
 use super::part::Part;
 use super::template::{SIZE_ARGUMENTS, SIZE_PARAMETERS, Template, size};
-use super::{KernelSet, Launch, MOST_PARAMETERS, Plan, Pointer, Sizing};
+use super::{
+    BOX, Boxes, Family, KernelSet, Launch, MOST_PARAMETERS, Plan, Pointer, SHARED_BYTES, Sizing,
+};
 use crate::fusion::Target;
 use crate::fusion::loops::Way;
-use crate::fusion::program::{Factors, FusedProduct, Lines, Operand, Program, Tiling};
+use crate::fusion::program::{Factors, FusedProduct, Lines, Program, Tiling};
 
-pub(super) const PRELUDE: &str = concat!(include_str!("hopper.cuh"), include_str!("product.cuh"));
+pub(super) const PRELUDE: &str = include_str!("product.cuh");
 
 /// These are as in `product.cuh`.
 pub(in crate::fusion) const TILE_HEIGHT: usize = 128;
-pub(crate) const BOX: usize = 64;
 const THREADS: usize = 640;
 const INSTRUCTION_WIDTH: usize = 128;
 
-/// What a block may have of shared memory, and the alignment of a box there.
-const SHARED_BYTES: usize = 227 << 10;
+/// The alignment of a box in shared memory.
 const BOX_ALIGNMENT: usize = 1024;
 const MOST_STAGES: usize = 8;
 /// A product with a shorter inner dimension is limited by memory, so a cluster's shared loads do not help.
@@ -90,19 +90,13 @@ impl FusedProduct {
             .collect();
         let bias =
             factors.bias.as_ref().map_or("nullptr".to_owned(), |_| format!("p{}", pointers.len()));
-        let start_of = |tensor: &Operand| Pointer {
-            buffer: tensor.buffer,
-            dtype: factors.dtype,
-            offset: tensor.form.layout.offset,
-            writes: false,
-        };
-        pointers.extend(factors.bias.as_ref().map(start_of));
+        pointers.extend(factors.bias.as_ref().and_then(|bias| Pointer::to(bias, false)));
         let parameters =
             Vec::from_iter(pointers.iter().enumerate().map(|(at, own)| own.parameter(at)))
                 .join(", ");
         let lines = [Lines::of(&factors.left)?, Lines::of(&factors.right)?];
         let (settings, lengths) =
-            (self.settings(&room, lines), factors.lengths().map(size).join(", "));
+            (self.settings(&room, &lines), factors.lengths().map(size).join(", "));
         let (dtype, Tiling { width, cluster }) = (factors.dtype, *tiling);
         let text = format!(
             "{settings}\
@@ -119,14 +113,15 @@ impl FusedProduct {
         let (source, sizes) =
             kernels.specialise(&Template::parse(&text), sizing, MOST_PARAMETERS / 2);
         Some(Launch {
+            family: Family::Product,
             name,
             source,
             pointers,
             sizes,
-            matrices: vec![
-                (start_of(&factors.left), lines[0]),
-                (start_of(&factors.right), lines[1]),
-            ],
+            maps: lines
+                .iter()
+                .map(|own| Boxes::of(&own.matrix, BOX, false))
+                .collect::<Option<_>>()?,
             blocks: tiling.tiles(factors).min(target.multiprocessors / cluster * cluster),
             threads: THREADS,
             shared_bytes: room.total,
@@ -135,7 +130,11 @@ impl FusedProduct {
     }
 
     /// The `Tiling` of `product.cuh`. An instruction must spell out each of its registers.
-    fn settings(&self, &Room { for_loop, stages, .. }: &Room, [left, right]: [Lines; 2]) -> String {
+    fn settings(
+        &self,
+        &Room { for_loop, stages, .. }: &Room,
+        [left, right]: &[Lines; 2],
+    ) -> String {
         let (Tiling { width, cluster }, dtype) = (self.tiling, self.factors.dtype);
         let (has_bias, left_runs_deep, right_runs_deep) =
             (self.factors.bias.is_some(), left.are_rows, !right.are_rows);

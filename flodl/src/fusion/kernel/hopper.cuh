@@ -1,5 +1,5 @@
-// The instructions of compute capability 9.0 that `product.cuh` uses. Shared memory is named by
-// 32-bit addresses, as they take it.
+// The instructions of compute capability 9.0 that products and attention use. Shared memory is
+// named by 32-bit addresses, as they take it.
 
 struct alignas(64) TensorMap {
   u64 opaque[16];
@@ -100,7 +100,7 @@ __device__ __forceinline__ unsigned pair_of(float low, float high) {
 }
 
 // Stores a warp's 16 × 16 elements. Each thread gives the address of eight of them.
-__device__ __forceinline__ void store_square(unsigned address, const unsigned (&pairs)[4]) {
+__device__ __forceinline__ void store_square(unsigned address, const unsigned* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                : "memory");
