@@ -52,7 +52,7 @@ fn train_on_colours(training: &mut Training, steps: usize) -> Result<()> {
     let [batch, channels, _, _] = images.dims()?;
     let colours = Tensor::randn(&[CLASSES, channels, 1, 1], images.options())?;
     let draw = move || {
-        let labels = Tensor::randint(0, CLASSES, &[batch], images.options().dtype(DType::I64))?;
+        let labels = Tensor::randint(0, CLASSES as i64, &[batch], images.device())?;
         Ok(((images.randn_like()? + colours.index_select(0, &labels)?)?, labels))
     };
     let last = [draw()?, draw()?].into_iter().cycle().map(Ok);
