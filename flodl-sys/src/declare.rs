@@ -143,7 +143,7 @@ pub(crate) mod header {
             }
         )*};
     }
-    c_functions!(() (A) (A B) (A B C) (A B C D) (A B C D E) (A B C D E F) (A B C D E F G));
+    c_functions!(() (A) (A B) (A B C) (A B C D) (A B C D E) (A B C D E F) (A B C D E F G) (A B C D E F G H));
 
     /// Has the C++ compiler judge each claim about the header.
     fn verify(claims: &[String]) -> Result<(), String> {
