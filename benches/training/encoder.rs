@@ -16,9 +16,16 @@ pub struct Encoder {
 }
 
 impl Encoder {
-    pub fn new(vocabulary: usize, length: usize, width: usize, layers: usize) -> Result<Self> {
+    pub fn new(
+        vocabulary: usize,
+        length: usize,
+        width: usize,
+        layers: usize,
+        has_dropout: bool,
+    ) -> Result<Self> {
         let layer = |_| {
             let layer = TransformerEncoderLayer::builder(width, width / HEAD).batch_first(true);
+            let layer = if has_dropout { layer } else { layer.dropout(0.0) };
             layer.feedforward(4 * width).activation(Tensor::gelu).build()
         };
         Ok(Self {

@@ -92,7 +92,9 @@ fn main() -> Result<()> {
         let tokens = workload.tokens().map(|length| batch * length);
         let line = json!({ "workload": name(workload), "batch": batch, "tokens": tokens });
         for own @ (mode, _) in settings.clone().filter(|&(mode, _)| workload.has(mode)) {
-            measure(&args, || workload.task(mode, batch, device), own, line.clone(), device)?;
+            // Each dtype draws other masks, so dropout would hide the rounding.
+            let task = || workload.task(mode, batch, !args.accuracy, device);
+            measure(&args, task, own, line.clone(), device)?;
         }
     }
     Ok(())

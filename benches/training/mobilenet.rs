@@ -31,7 +31,7 @@ impl Layer for Residual {
     }
 }
 
-pub fn mobilenet() -> Result<Sequential> {
+pub fn mobilenet(has_dropout: bool) -> Result<Sequential> {
     let (mut net, mut from) = (Sequential::new().with(unit(3, 32, 3, 2, 1)?).with(Relu6), 32);
     for [factor, to, blocks, first_stride] in STAGES {
         for block in 0..blocks {
@@ -47,5 +47,8 @@ pub fn mobilenet() -> Result<Sequential> {
         }
     }
     let net = net.with(unit(from, 1280, 1, 1, 1)?).with(Relu6).with(AdaptiveAvgPool2d::new(1));
-    Ok(net.with(Flatten).with(Dropout::new(0.2)?).with(Linear::new(1280, 1000)?))
+    Ok(net
+        .with(Flatten)
+        .with(Dropout::new(if has_dropout { 0.2 } else { 0.0 })?)
+        .with(Linear::new(1280, 1000)?))
 }

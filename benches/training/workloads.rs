@@ -93,7 +93,7 @@ impl Task {
 }
 
 impl Workload {
-    fn model(self) -> Result<Box<dyn Layer>> {
+    fn model(self, has_dropout: bool) -> Result<Box<dyn Layer>> {
         Ok(match self {
             Self::Mlp => Box::new(mlp()?),
             Self::Convnet => Box::new(convnet()?),
@@ -102,13 +102,13 @@ impl Workload {
             Self::Gpt2 => Box::new(gpt(50304, 1024, 768, 12, 12)?),
             Self::Resnet50 => Box::new(resnet50()?),
             Self::Llama => Box::new(llama(32000, 1024, 2816, 8)?),
-            Self::Mobilenet => Box::new(mobilenet()?),
+            Self::Mobilenet => Box::new(mobilenet(has_dropout)?),
             Self::Unet => Box::new(unet(16)?),
             Self::Llama1b => Box::new(llama(32000, 2048, 8192, 16)?),
             Self::Graph => Box::new(GraphNetwork::new(128, 16)?),
             Self::Lstm => Box::new(lstm(16384, 1024)?),
             Self::Narrow => Box::new(RadianceField::new(32, 128, 15)?),
-            Self::Encoder => Box::new(Encoder::new(30528, 256, 768, 6)?),
+            Self::Encoder => Box::new(Encoder::new(30528, 256, 768, 6, has_dropout)?),
             Self::Attention => Box::new(biased_attention(8192, 512, 512, 6)?),
         })
     }
@@ -171,8 +171,14 @@ impl Workload {
         })
     }
 
-    pub fn task(self, mode: Mode, batch_size: usize, device: Device) -> Result<Task> {
-        let (model, batch) = (self.model()?, || self.batch(batch_size, device));
+    pub fn task(
+        self,
+        mode: Mode,
+        batch_size: usize,
+        has_dropout: bool,
+        device: Device,
+    ) -> Result<Task> {
+        let (model, batch) = (self.model(has_dropout)?, || self.batch(batch_size, device));
         let batches = match mode {
             Mode::Loaded => loaded_images(batch_size, device)?,
             _ => Box::new([batch()?, batch()?].into_iter().cycle().map(Ok)),
@@ -265,7 +271,10 @@ impl Training {
             self.model.cast_to(DType::F64)?;
             self.optimizer = AdamW::new(self.model.parameters(), self.optimizer.lr())?;
             let batches = std::mem::replace(&mut self.batches, Box::new(std::iter::empty()));
-            let widen = |(input, labels): (Tensor, _)| Ok((input.to_dtype(DType::F64)?, labels));
+            let widen = |(input, labels): (Tensor, _)| {
+                let is_real = input.dtype().is_floating_point();
+                Ok((if is_real { input.to_dtype(DType::F64)? } else { input }, labels))
+            };
             self.batches = Box::new(batches.map(move |batch| batch.and_then(widen)));
         }
         Ok(())
