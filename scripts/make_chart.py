@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-WIDTH, LEFT, TOP, ROW, UNIT = 640, 100, 44, 28, 270
+WIDTH, LEFT, TOP, ROW, UNIT = 640, 100, 44, 28, 215
 TITLE = "Training steps on an H100: speed against torch.compile with a captured graph"
 
 
