@@ -7,7 +7,11 @@ use flodl::autograd::GradOptions;
 use flodl::checkpoint::Checkpoint;
 use flodl::nn::ctc_loss;
 use flodl::prelude::*;
-use flodl::{Buffer, ErrorKind, LoadOptions, Parameter, backend, inference_mode, is_grad_enabled};
+use flodl::testing::assert_close_within;
+use flodl::{
+    Buffer, ConvOptions, ErrorKind, LoadOptions, MemoryFormat, Parameter, backend, inference_mode,
+    is_grad_enabled,
+};
 use serial_test::serial;
 
 use crate::{assert_fails, child};
@@ -117,6 +121,38 @@ fn the_median_of_an_expanded_tensor_is_one_of_its_own_values() -> Result<()> {
     let zeros = whole(&[0, 1, 2, 3, 4])?.narrow(1, 0, 1)?.expand(&[3, 5])?;
     for (medians, _) in [zeros.median(1)?, zeros.median_keepdim(-1)?] {
         assert_eq!(medians.to_vec::<i64>()?, [0; 3]);
+    }
+    Ok(())
+}
+
+/// oneDNN gets some of these wrong, and writes out of bounds, on CPUs that have instructions for `bf16`.
+#[test]
+fn a_convolution_in_16_bits_is_right_where_an_axis_is_shorter_than_the_filter() -> Result<()> {
+    let cases: [(&[usize], &[usize], usize); 4] = [
+        (&[3, 16, 2, 5, 6], &[16, 16, 3, 3, 3], 1),
+        (&[3, 8, 2, 8, 8], &[8, 8, 3, 3, 3], 1),
+        (&[1, 2, 1, 9, 4], &[64, 1, 3, 3, 3], 2),
+        (&[3, 2, 4, 1, 1], &[6, 1, 3, 3, 3], 2),
+    ];
+    for (input, weight, groups) in cases {
+        let [input, weight] = [input, weight].map(|shape| Tensor::randn(shape, DType::BF16.into()));
+        let (input, weight) = (input?, weight?);
+        let results = |dtype, format| -> Result<Vec<Tensor>> {
+            let leaf = |own: &Tensor| own.to_dtype(dtype)?.to_format(format)?.detach()?.with_grad();
+            let (input, weight) = (leaf(&input)?, leaf(&weight)?);
+            let output =
+                input.conv3d(&weight, None, ConvOptions::default().padding(1).groups(groups))?;
+            output.sum(..)?.backward()?;
+            Ok([input.grad(), weight.grad()].into_iter().flatten().chain([output]).collect())
+        };
+        for format in [MemoryFormat::Contiguous, MemoryFormat::ChannelsLast3d] {
+            for (found, exact) in
+                results(DType::BF16, format)?.iter().zip(results(DType::F64, format)?)
+            {
+                assert_eq!(found.dtype(), DType::BF16);
+                assert_close_within(&found.to_dtype(DType::F64)?, &exact, 0.01, 0.01);
+            }
+        }
     }
     Ok(())
 }
