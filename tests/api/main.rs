@@ -52,6 +52,7 @@ mod loader;
 mod loading;
 mod master_weights;
 mod memory;
+mod memory_formats;
 mod metrics;
 mod model_traces;
 mod modules;
