@@ -14,7 +14,7 @@ mod set;
 mod template;
 
 pub(crate) use attention::PRELUDE as ATTENTION_PRELUDE;
-pub(super) use plan::Plan;
+pub(super) use plan::{Plan, SECTOR};
 pub(super) use product::TILE_HEIGHT;
 pub(crate) use set::KernelSet;
 pub(super) use set::Sizing;

@@ -23,7 +23,7 @@ const MOST_LANES_HOLDING: usize = 512;
 /// Rows of which a thread holds up to this many elements can all share one kernel.
 const LEAST_CAPACITY: usize = 16;
 /// A GPU moves memory in pieces of this many bytes.
-const SECTOR: usize = 32;
+pub const SECTOR: usize = 32;
 /// The bytes in a GPU's cache line.
 const LINE: usize = 128;
 /// About how much that cache holds, in units of [`Target::launch_bytes`].

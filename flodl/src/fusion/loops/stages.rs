@@ -1,4 +1,5 @@
-//! Cutting a reduction in two, so that more blocks of threads can work on it, or so that it can be done a piece at a time.
+//! Cutting a loop with a reduction in two: so that more blocks of threads can work on it, so that it can be done a piece at a
+//! time, or so that its elements can use the result.
 
 use super::axes::Axis;
 use super::{
@@ -83,6 +84,26 @@ impl Loop {
             body.on_axes(&body.axes()[..block_axis], &start).tidied()
         });
         Some((each.collect(), finish))
+    }
+
+    /// If elements use a value that is known only after a reduction down all rows: a loop that stores the first such
+    /// value, and this loop with a load in its place.
+    pub fn with_total_first(&self, buffers: &mut Vec<Buffer>) -> Option<[Self; 2]> {
+        let (rows, axes) = (self.axes_reduced(Way::Down)?, self.axes_of_values());
+        let elements = self.values.iter().zip(&axes).filter(|(_, axes)| *axes & rows != 0);
+        let is_total = |&&id: &&usize| axes[id] & rows == 0 && self.has_reduction_behind(id);
+        let total = *elements.flat_map(|(value, _)| value.expr.inputs()).find(is_total)?;
+        (self.axes_reduced(Way::Across).is_none() && !self.values[total].expr.is_spread())
+            .then_some(())?;
+
+        let (columns, dtype) = (self.all_axes() & !rows, self.values[total].dtype);
+        let buffer = Buffer::add_temporary(buffers, self.extent(columns) * dtype.size());
+        let at = Affine::dense(&self.sizes, axes_of(columns));
+        let access = Access { buffer, dtype, at, lookup: None };
+        let first = Self { stores: vec![Store::new(access.clone(), total)], ..self.clone() };
+        let mut rest = self.clone();
+        rest.values[total].expr = Expr::Load(access);
+        Some([first.tidied(), rest.tidied()])
     }
 
     fn has_reduction_behind(&self, value: usize) -> bool {

@@ -155,7 +155,7 @@ impl<'a> Indexing<'a> {
 }
 
 /// Gives an access one lookup for several of a table's axes, each with its index.
-fn with_lookup<'b>(
+pub(super) fn with_lookup<'b>(
     access: Access,
     table: &Operand,
     parts: &[(usize, Val<'b>)],
@@ -173,6 +173,17 @@ fn with_lookup<'b>(
     Some((Access { lookup, ..access }, terms.reduce(|sum, term| sum + term)?))
 }
 
+/// The table's element at these indices, each with its axis. The table's other axes are the loop's.
+pub(super) fn looked_up<'b>(
+    table: &Operand,
+    parts: &[(usize, Val<'b>)],
+    builder: &'b Builder,
+) -> Option<Val<'b>> {
+    let rest = parts.iter().fold(table.clone(), |rest, &(axis, _)| rest.sliced(axis, 0, 1, 1));
+    let (access, index) = with_lookup(builder.broadcast(&rest)?, table, parts)?;
+    Some(builder.gather(access, index))
+}
+
 fn common_divisor(a: usize, b: usize) -> usize {
     if b == 0 { a } else { common_divisor(b, a % b) }
 }
@@ -187,14 +198,12 @@ fn gathered(call: &Signature<'_>, table: &str, indexing: &Indexing<'_>) -> Optio
 /// A stride cannot be negative, so the reversed axes are looked up.
 fn flipped(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
     let (input, result) = (call.tensor("self")?, call.result(0)?);
-    let (builder, mut rest, mut parts) = (Builder::new(input.sizes()), input.clone(), Vec::new());
+    let (builder, mut parts) = (Builder::new(input.sizes()), Vec::new());
     for axis in call.integers("dims")? {
         let axis = wrapped(axis, input.sizes().len())?;
-        rest.form.layout.sizes[axis] = 1;
         parts.push((axis, (input.sizes()[axis] - 1) as f64 - builder.index_along(axis)));
     }
-    let (access, index) = with_lookup(builder.broadcast(&rest)?, input, &parts)?;
-    builder.store(result, builder.gather(access, index))?;
+    builder.store(result, looked_up(input, &parts, &builder)?)?;
     Some(vec![builder.finish()])
 }
 

@@ -10,6 +10,8 @@ mod bias;
 mod classes;
 mod convolution;
 mod dropout;
+mod extremes;
+mod filters;
 mod gates;
 mod gradients;
 mod group_norm;
@@ -22,7 +24,10 @@ mod optimizer;
 mod pointwise;
 mod pool;
 mod reduce;
+mod reflection;
+mod resample;
 mod signature;
+mod softmax;
 mod tiles;
 mod vector;
 
@@ -162,13 +167,17 @@ fn rule(name: &str) -> Option<Rule> {
         gates::rule,
         dropout::rule,
         reduce::rule,
+        extremes::rule,
         losses::rule,
         norm::rule,
         batch_norm::rule,
         group_norm::rule,
+        softmax::rule,
         classes::rule,
         pool::rule,
         tiles::rule,
+        resample::rule,
+        reflection::rule,
         optimizer::rule,
     ];
     families.iter().find_map(|family| family(name))
@@ -190,7 +199,7 @@ fn is_within_reach(call: &Call, program: &Program) -> bool {
 }
 
 fn may_be_empty(stem: &str) -> bool {
-    stem == "cat" || stem.contains("batch_norm")
+    matches!(stem, "cat" | "slice_backward") || stem.contains("batch_norm")
 }
 
 /// Whether IEEE 754 fixes the operator's result, so that a loop gives the same bits as libtorch.

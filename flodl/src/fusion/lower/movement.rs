@@ -189,7 +189,10 @@ fn triangle(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
 
 /// The backward pass of `select` or `slice`: zeros, with the gradient copied into the selected part.
 fn spread(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
-    let whole = call.result(0)?;
+    let whole = call.result(0).filter(|whole| whole.numel() > 0)?;
+    if call.tensor("grad_output")?.numel() == 0 {
+        return filled(call, Scalar::Int(0));
+    }
     let (axis, start, length, step) = spread_range(call, whole)?;
     let rest = [(0, start), (start + length, whole.sizes()[axis].checked_sub(start + length)?)];
     let zeros = match step {

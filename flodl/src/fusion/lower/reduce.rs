@@ -32,6 +32,11 @@ pub(super) fn way(input: &Operand, axes: Mask) -> Way {
     if axes >> input.fastest_axis() & 1 == 1 { Way::Across } else { Way::Down }
 }
 
+/// A reduction that needs another's result cannot be split into stages, so a few long rows would leave the GPU idle.
+pub(super) fn suits_two_sweeps(length: usize, results: usize) -> bool {
+    length <= 2 * LONG_ROW || results >= 256
+}
+
 /// An input that is being reduced, in the result's dtype.
 struct Reducing<'a> {
     value: Val<'a>,
@@ -56,10 +61,9 @@ impl<'a> Reducing<'a> {
         Some(self.real()?.reduce(fold, self.axes, self.way))
     }
 
-    /// The elements, for a reduction that needs another reduction's result and so cannot be split into stages. `None`
-    /// if there are only a few long rows, which would leave the GPU idle.
+    /// The elements, for a reduction that needs another reduction's result.
     fn twice(&self) -> Option<Val<'a>> {
-        self.real().filter(|_| self.length <= 2 * LONG_ROW || self.results >= 256)
+        self.real().filter(|_| suits_two_sweeps(self.length, self.results))
     }
 
     fn variance(&self, call: &Signature<'_>) -> Option<Val<'a>> {
@@ -124,8 +128,11 @@ fn scanned(call: &Signature<'_>, _: &mut Program) -> Option<Vec<Loop>> {
     Some(vec![builder.finish()])
 }
 
-/// The same work, in two stages if the loop has a few long rows.
+/// The same work, in stages if the loop's elements use a total of their column, or if it has a few long rows.
 pub(super) fn in_stages(body: Loop, program: &mut Program, target: &Target) -> Vec<Loop> {
+    if let Some([first, rest]) = body.with_total_first(&mut program.buffers) {
+        return [vec![first], in_stages(rest, program, target)].concat();
+    }
     let Some(row) = body.axes_reduced(Way::Across) else { return vec![body] };
     let only_has_totals = body.stores.iter().all(|store| store.access.at.axes() & row == 0);
     let rows = body.extent(body.all_axes() & !row);

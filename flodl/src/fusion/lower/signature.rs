@@ -87,6 +87,12 @@ impl Signature<'_> {
         Some([usize::try_from(*list.first()?).ok()?, usize::try_from(*list.last()?).ok()?])
     }
 
+    /// One axis's value of a setting, which may be given once for all axes.
+    pub fn for_axis(&self, name: &str, axis: usize) -> Option<usize> {
+        let list = self.integers(name)?;
+        usize::try_from(*list.get(axis).or(list.first())?).ok()
+    }
+
     pub fn flag(&self, name: &str) -> Option<bool> {
         if let Scalar::Bool(flag) = self.number(name)? { Some(flag) } else { None }
     }

@@ -1,22 +1,19 @@
 //! Operators that go between an image and a smaller one, each of whose elements stands for one tile.
 
+use super::movement::copy;
+use super::reduce::way;
 use super::{Rule, Signature};
-use crate::fusion::loops::{Builder, Loop, Val};
+use crate::fusion::loops::{Builder, Fold, Loop, Mask, Val};
 use crate::fusion::program::Operand;
 
-/// Each element of a window or a tile may be a load of its own.
+/// Up to this size, each element of a window or a tile is a load of its own.
 pub(super) const LONGEST_SIDE: usize = 3;
+/// The axes of [`Tiles::large`] that go from tile to tile, and those that stay within one.
+const BETWEEN: [usize; 4] = [0, 1, 2, 4];
+const WITHIN: Mask = 1 << 3 | 1 << 5;
 
 pub(super) fn rule(name: &str) -> Option<Rule> {
     Some(match name {
-        "avg_pool2d" => |call, _| {
-            let tiles = Tiles::new(call.tensor("self")?, call.result(0)?)?;
-            tiles.gather(tiles.share(call)?)
-        },
-        "avg_pool2d_backward" => |call, _| {
-            let tiles = Tiles::new(call.result(0)?, call.tensor("grad_output")?)?;
-            tiles.spread(tiles.share(call)?)
-        },
         "upsample_nearest2d" => |call, _| {
             // The overload `vec` has its scales in a list.
             call.has("scales_h").then_some(())?;
@@ -29,8 +26,40 @@ pub(super) fn rule(name: &str) -> Option<Rule> {
                 .filter(|tiles| tiles.has_scales(call))?
                 .gather(1.0)
         },
+        "pixel_shuffle" => |call, _| {
+            let [deep, wide] = shuffled(call.tensor("self")?, call.result(0)?)?;
+            Some(vec![copy(&wide, &deep)?])
+        },
+        "pixel_unshuffle" => |call, _| {
+            let [deep, wide] = shuffled(call.result(0)?, call.tensor("self")?)?;
+            Some(vec![copy(&deep, &wide)?])
+        },
         _ => return None,
     })
+}
+
+/// Average pooling, or its backward pass, if its windows are tiles.
+pub(super) fn averaged(call: &Signature<'_>) -> Option<Vec<Loop>> {
+    match call.name {
+        "avg_pool2d" => {
+            let tiles = Tiles::new(call.tensor("self")?, call.result(0)?)?;
+            tiles.gather(tiles.share(call)?)
+        }
+        "avg_pool2d_backward" => {
+            let tiles = Tiles::new(call.result(0)?, call.tensor("grad_output")?)?;
+            tiles.spread(tiles.share(call)?)
+        }
+        _ => None,
+    }
+}
+
+/// The two sides of a pixel shuffle, with the axes of [`Tiles::large`]. `deep` has each tile in its channels.
+fn shuffled(deep: &Operand, wide: &Operand) -> Option<[Operand; 2]> {
+    let (Tiles { large, sides: [side, _], .. }, mut deep) = (Tiles::new(wide, deep)?, deep.clone());
+    let &[n, c, y, x] = &deep.form.layout.strides[..] else { return None };
+    deep.form.layout.sizes = large.sizes().to_vec();
+    deep.form.layout.strides = vec![n, c * side * side, y, c * side, x, c];
+    Some([deep, large])
 }
 
 pub(super) struct Tiles<'a> {
@@ -52,8 +81,7 @@ impl<'a> Tiles<'a> {
         let sides @ [high, wide] = [height / rows, width / columns];
         layout.sizes = vec![batch, channels, rows, high, columns, wide];
         layout.strides = vec![n, c, y * high, y, x * wide, x];
-        let fit =
-            (rows * high, columns * wide) == (height, width) && high.max(wide) <= LONGEST_SIDE;
+        let fit = (rows * high, columns * wide) == (height, width);
         (fit && small.real_dtype().is_some()).then_some(Self { large, small, sides })
     }
 
@@ -78,7 +106,7 @@ impl<'a> Tiles<'a> {
         value: impl for<'b> FnOnce(&'b Builder, &dyn Fn(&Operand) -> Option<Val<'b>>) -> Option<Val<'b>>,
     ) -> Option<Vec<Loop>> {
         let builder = Builder::new(self.large.sizes());
-        let of_tile = |small: &Operand| Some(builder.read(builder.access(small, [0, 1, 2, 4])?));
+        let of_tile = |small: &Operand| Some(builder.read(builder.access(small, BETWEEN)?));
         builder.store(&self.large, value(&builder, &of_tile)?)?;
         Some(vec![builder.finish()])
     }
@@ -88,7 +116,15 @@ impl<'a> Tiles<'a> {
     }
 
     fn gather(&self, factor: f64) -> Option<Vec<Loop>> {
-        let (builder, [high, wide]) = (Builder::new(self.small.sizes()), self.sides);
+        let [high, wide] = self.sides;
+        if high.max(wide) > LONGEST_SIDE {
+            let builder = Builder::new(self.large.sizes());
+            let total =
+                builder.load(&self.large)?.reduce(Fold::Sum, WITHIN, way(&self.large, WITHIN));
+            builder.write(builder.access(self.small, BETWEEN)?, total * factor);
+            return Some(vec![builder.finish()]);
+        }
+        let builder = Builder::new(self.small.sizes());
         let element = |at| builder.load(&self.large.selected(5, at % wide).selected(3, at / wide));
         let total =
             (1..high * wide).try_fold(element(0)?, |total, at| Some(total + element(at)?))?;

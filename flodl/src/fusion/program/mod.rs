@@ -17,7 +17,7 @@ pub(super) use product::{Lines, Tiling};
 
 use std::collections::BTreeSet;
 
-use super::loops::Loop;
+use super::loops::{Affine, Loop};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::Site;
@@ -71,6 +71,21 @@ impl Program {
     pub(super) fn scratch(&mut self, dtype: DType, sizes: &[usize]) -> Operand {
         let form = Form::new(dtype, Layout::contiguous(sizes));
         Operand { buffer: self.temporary(form.bytes()), form, device: self.device }
+    }
+
+    /// A dense tensor in a new buffer, whose axes lie in memory in the same order as those of `model`.
+    pub(super) fn scratch_like(
+        &mut self,
+        dtype: DType,
+        sizes: &[usize],
+        model: &Operand,
+    ) -> Operand {
+        let (mut scratch, mut order) = (self.scratch(dtype, sizes), Vec::from_iter(0..sizes.len()));
+        order.sort_by_key(|&axis| {
+            std::cmp::Reverse(model.form.layout.strides[axis].wrapping_sub(1))
+        });
+        scratch.form.layout.strides = Affine::dense(sizes, order.into_iter()).strides;
+        scratch
     }
 
     /// Puts `nodes` where the last of the `members` was. `followers` are the other nodes that need a member first.

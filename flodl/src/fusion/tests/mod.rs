@@ -14,6 +14,7 @@ mod memory;
 mod models;
 mod operators;
 mod opinfo;
+mod pixels;
 mod products;
 mod random;
 mod shapes;

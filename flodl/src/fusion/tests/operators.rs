@@ -62,7 +62,7 @@ fn positive(x: &Tensor) -> Result<Tensor> {
     x.abs()? + 0.5
 }
 
-fn labels(x: &Tensor, classes: usize) -> Result<Tensor> {
+pub fn labels(x: &Tensor, classes: usize) -> Result<Tensor> {
     // From -1 up, so that some are ignored.
     ((x.detach()?.sigmoid()? * (classes as f64 + 0.5))?.to_dtype(DType::I64)? - 1)?
         .clamp_max(classes - 1)
@@ -112,6 +112,7 @@ const POINTWISE: &[(&str, Function)] = functions! { |x, y|
     BceWithLogitsLoss::default().weight(Some(&y.detach()?)).pos_weight(Some(&y.detach()?.exp()?)).reduction(Reduction::None).forward(x, &x.detach()?.cos()?);
     x * Tensor::arange(7, -121, -2, x.options())?;
     x.pad(&[2, -3, 1, 0], Pad::Constant(0.5));
+    Tensor::cat(&[&x.sin()?, &x.narrow(1, 64, 0)?], 1);
     MseLoss::default().reduction(Reduction::None).forward(x, &y.expand_as(x)?)? * mse_loss(&x.sin()?, x)?;
     x.masked_fill(&x.ge(y)?.logical_or(&x.le(-1)?)?, 3);
     x.ne(y)?.logical_and(&x.gt(0)?.logical_not()?)?.bitwise_not()?.where_cond(x, y);
@@ -284,7 +285,7 @@ on_each_device! {
 
     fn what_has_no_rule_stays_with_libtorch(device) {
         const LEFT: &[(&str, Function)] = functions! { |x, y|
-            x.softmax(0)?.tanh();
+            x.cumsum(0)?.tanh();
             x.complex(y)?.conj()?.imag()? * 2;
             x.narrow(0, 0, 0)?.exp()?.sum(..)? + y;
             x.sort(-1, false)?.0 * y;
@@ -294,7 +295,7 @@ on_each_device! {
         let all = cases(LEFT, &[&[4, 6], &[6]], &[DType::F32], device, H100)?;
         run(&all)?;
         assert!(all.iter().all(|case| !case.calls().is_empty()));
-        assert!(all[0].fused.to_string().contains("1 × _softmax: no kernel is generated for these"));
+        assert!(all[0].fused.to_string().contains("× cumsum: no kernel is generated for these"));
         assert_within(&all, 1e-5)
     }
 }
