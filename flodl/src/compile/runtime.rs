@@ -13,9 +13,9 @@ use super::tuner::Tuner;
 use crate::device::Device;
 use crate::error::{Result, Site};
 use crate::fusion::program::{Call, Kind, Program};
-use crate::fusion::{Code, Fusion, with_channels_last};
+use crate::fusion::{Code, Fusion, traced_layout, with_channels_last};
+use crate::raw::GeneratorHandle;
 use crate::raw::switch::{self, Switch};
-use crate::raw::{GeneratorHandle, Layout};
 
 /// Beyond this many, as when a number changes at each call, the probes are forgotten.
 const MOST_PROBES: usize = 1 << 17;
@@ -87,7 +87,7 @@ impl Runtime {
         probe.allocations.clear();
         for result in &mut probe.results {
             if let Outcome::New(_, form) = result {
-                form.layout = Layout::contiguous(&form.layout.sizes);
+                form.layout = traced_layout(call, form.layout.sizes.clone());
             }
         }
         Ok(Rc::new(probe))
@@ -159,20 +159,26 @@ mod tests {
 
     use super::*;
     use crate::compile::CompiledStep;
-    use crate::nn::Conv2d;
+    use crate::nn::{Conv1d, Conv2d, Conv3d, Layer, Relu, Sequential};
     use crate::testing::assert_close_within;
-    use crate::{DType, Module, Tensor, autocast};
+    use crate::{DType, Tensor, autocast};
 
     #[test]
     #[serial]
     fn cudnn_is_tuned_only_for_the_layout_that_the_fused_step_has() -> Result<()> {
         let _tuning = Switch::CudnnBenchmark.hold(true);
-        let layers = [Conv2d::new(8, 16, 3)?, Conv2d::new(16, 8, 1)?];
-        let x = Tensor::randn(&[2, 8, 6, 6], Default::default())?;
+        let images =
+            Sequential::new().with(Conv2d::new(8, 16, 3)?).with(Relu).with(Conv2d::new(16, 8, 1)?);
+        assert_tuned_once(&images, &[2, 8, 6, 6])?;
+        assert_tuned_once(&Conv1d::new(8, 16, 3)?, &[2, 8, 6])?;
+        assert_tuned_once(&Conv3d::new(8, 16, 3)?, &[2, 8, 4, 5, 6])
+    }
+
+    fn assert_tuned_once(layers: &dyn Layer, shape: &[usize]) -> Result<()> {
+        let x = Tensor::randn(shape, Default::default())?;
         let learn = |[x]: [&Tensor; 1]| {
             layers.parameters().iter().for_each(|parameter| parameter.clear_grad());
-            let forward = || layers[1].forward(&layers[0].forward(x)?.relu()?);
-            let y = autocast(DType::BF16, forward)?;
+            let y = autocast(DType::BF16, || layers.forward(x))?;
             y.square()?.sum(..)?.backward()?;
             Ok(y)
         };
@@ -188,7 +194,10 @@ mod tests {
         let convolutions = probes.keys().filter(|(_, call)| call.stem().starts_with("convolution"));
         let inputs = convolutions.filter_map(|(_, call)| call.arg("input")?.as_tensor());
         let channel_strides = Vec::from_iter(inputs.map(|input| input.form.layout.strides[1]));
-        assert!(channel_strides.len() >= 4 && channel_strides.iter().all(|&stride| stride == 1));
+        assert!(
+            channel_strides.len() >= layers.parameters().len()
+                && channel_strides.iter().all(|&stride| stride == 1)
+        );
         Ok(())
     }
 }

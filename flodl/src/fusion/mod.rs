@@ -28,7 +28,7 @@ pub(crate) use code::Code;
 #[cfg(any(test, feature = "host-machine"))]
 pub(crate) use kernel::{ATTENTION_PRELUDE, Family, MOST_PARAMETERS, PRELUDE};
 pub(crate) use kernel::{BOX, Boxes, KernelSet, Launch, Pointer};
-pub(crate) use layout::with_channels_last;
+pub(crate) use layout::{traced_layout, with_channels_last};
 pub(crate) use memory::{BLOCK, MemoryPlan, blocks};
 pub(crate) use report::Mebibytes;
 pub(crate) use schedule::{COLLECTIVES, MAIN, Step, segments};

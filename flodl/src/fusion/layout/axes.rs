@@ -12,9 +12,11 @@
 //! The layout propagates from convolutions and norms through the operators that become loops. The step's results, and
 //! the tensors of other libtorch calls, keep their layouts; a copy is put between such a tensor and a convolution.
 
-use super::{call_of, replace};
+use super::sequences::{HEIGHT, as_images};
+use super::{call_of, is_dense, replace};
 use crate::device::Device;
 use crate::dtype::DType;
+use crate::fusion::loops::Affine;
 use crate::fusion::program::{Arg, Call, Convolution, Kind, Node, Operand, Program, Work};
 use crate::fusion::{Target, Trials, lower};
 use crate::raw::Layout;
@@ -24,16 +26,21 @@ const CHANNELS: usize = 1;
 
 pub(super) fn reorder(program: &mut Program, target: &Target, trials: &mut dyn Trials) {
     replace(program, |_, node, program| with_dense_gradient(node, program));
+    replace(program, |_, node, program| {
+        let call = as_images(call_of(node))?;
+        is_to_change(&call, program, target, trials).then(|| vec![node.with(Work::Call(call))])
+    });
     let (users, nodes) = (program.users(), 0..program.nodes.len());
-    let changes: Vec<_> =
-        nodes.clone().map(|at| is_to_change(at, program, target, trials)).collect();
+    let calls = Vec::from_iter(program.calls().cloned());
+    let changes =
+        Vec::from_iter(calls.iter().map(|call| is_to_change(call, program, target, trials)));
     let (mut open, mut moved) = (Vec::from_iter(nodes.rev()), vec![false; program.buffers.len()]);
     while let Some(at) = open.pop() {
         let call = call_of(&program.nodes[at]);
         let tensors: Vec<_> = call.tensors().cloned().collect();
         let rank = |tensor: &Operand| tensor.sizes().len();
         let wish = match call.stem() {
-            _ if changes[at] => Some((4, CHANNELS)),
+            _ if changes[at] => Some((tensors.iter().map(rank).max().unwrap_or(0), CHANNELS)),
             "native_layer_norm" | "_fused_rms_norm" => {
                 tensors.first().map(|input| (rank(input), rank(input).saturating_sub(1)))
             }
@@ -69,20 +76,25 @@ fn with_dense_gradient(node: &Node, program: &mut Program) -> Option<Vec<Node>> 
 }
 
 /// A tensor of the same shape at the start of the same buffer, dense, and with its channels last if it
-/// is an image.
+/// is an image or a volume.
 pub(super) fn wanted(tensor: &Operand) -> Operand {
-    let &[_, channels, height, width] = tensor.sizes() else { return tensor.clone() };
-    let mut wanted = tensor.clone();
-    wanted.form.layout.strides = vec![height * width * channels, 1, width * channels, channels];
-    wanted.form.layout.offset = 0;
+    let (mut wanted, sizes) = (tensor.clone(), tensor.sizes());
+    if is_spatial(tensor) {
+        let order = [0].into_iter().chain(CHANNELS + 1..sizes.len()).chain([CHANNELS]);
+        wanted.form.layout.strides = Affine::dense(sizes, order).strides;
+        wanted.form.layout.offset = 0;
+    }
     wanted
+}
+
+fn is_spatial(tensor: &Operand) -> bool {
+    matches!(tensor.sizes().len(), 4 | 5)
 }
 
 /// Whether it is a convolution that is better off with its channels last, and lacks that layout.
 fn wants_channels_last(call: &Call, device: Device, target: &Target) -> bool {
     let suits = |tensor: &Operand| {
-        let is_narrow =
-            matches!(tensor.sizes(), [_, channels, _, _] if *channels < target.tf32_channels);
+        let is_narrow = is_spatial(tensor) && tensor.sizes()[CHANNELS] < target.tf32_channels;
         tensor.device == device
             && tensor.numel() > 0
             && match tensor.form.plain_dtype() {
@@ -92,14 +104,17 @@ fn wants_channels_last(call: &Call, device: Device, target: &Target) -> bool {
     };
     let is_awry = |tensor: &Operand| !tensor.form.reads_as(&wanted(tensor).form);
     matches!(call.kind(), Kind::Convolution(_))
+        && (call.tensors().all(|tensor| tensor.sizes().len() < 5) || is_dense(call))
         && call.tensors().all(suits)
-        && call.tensors().any(|tensor| tensor.sizes().len() == 4)
+        && call.tensors().any(is_spatial)
         && call.tensors().any(is_awry)
 }
 
 /// What fusion will call in place of a convolution that has no results yet, if its input and its weight are
 /// contiguous. libtorch would then make its results contiguous too.
 pub(crate) fn with_channels_last(call: &Call, device: Device, target: &Target) -> Option<Call> {
+    let lifted = as_images(call);
+    let call = lifted.as_ref().unwrap_or(call);
     let Kind::Convolution(Convolution { weight, .. }) = call.kind() else { return None };
     let is_contiguous =
         |tensor: &Operand| tensor.form.layout.strides == Layout::contiguous(tensor.sizes()).strides;
@@ -116,14 +131,21 @@ pub(crate) fn with_channels_last(call: &Call, device: Device, target: &Target) -
     Some(changed)
 }
 
-/// Whether the node is a convolution that is better off with its channels last, and takes them so.
+/// The layout of a result of `call`, from the sizes that [`with_channels_last`] gives it.
+pub(crate) fn traced_layout(call: &Call, mut sizes: Vec<usize>) -> Layout {
+    if sizes.len() == 4 && as_images(call).is_some() {
+        sizes.remove(HEIGHT);
+    }
+    Layout::contiguous(&sizes)
+}
+
+/// Whether it is a convolution that is better off with its channels last, and takes them so.
 fn is_to_change(
-    at: usize,
+    call: &Call,
     program: &mut Program,
     target: &Target,
     trials: &mut dyn Trials,
 ) -> bool {
-    let call = call_of(&program.nodes[at]);
     if !wants_channels_last(call, program.device, target) {
         return false;
     }

@@ -6,10 +6,11 @@ mod axes;
 mod depthwise;
 mod groups;
 mod padding;
+mod sequences;
 mod siblings;
 mod stems;
 
-pub(crate) use axes::with_channels_last;
+pub(crate) use axes::{traced_layout, with_channels_last};
 
 use super::program::{Arg, Call, Node, Operand, Program, Work};
 use super::{Target, Trials};
@@ -39,6 +40,12 @@ fn replace(
         let nodes = others(at, &node, program);
         program.nodes.extend(nodes.unwrap_or_else(|| vec![node]));
     }
+}
+
+/// Whether a convolution has one group. Of sequences and volumes, only those get their channels last, since cuDNN's
+/// kernels for groups are made for images.
+fn is_dense(call: &Call) -> bool {
+    call.arg("groups").and_then(Arg::as_integer) == Some(1)
 }
 
 fn list<const N: usize>(numbers: [impl Into<Scalar>; N]) -> Arg {

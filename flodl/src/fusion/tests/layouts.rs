@@ -51,7 +51,7 @@ fn cases(device: Device, target: Target) -> Result<Vec<Case>> {
 fn layouts(case: &Case) -> Vec<bool> {
     let calls = case.fused.program.nodes.iter().filter_map(|node| node.as_call());
     let tensors = calls.filter(|call| call.stem().contains("conv")).flat_map(|call| call.tensors());
-    let images = tensors.filter(|tensor| matches!(tensor.sizes(), [3, 8, _, _]));
+    let images = tensors.filter(|tensor| matches!(tensor.sizes(), [3, 8, ..]));
     images.map(|image| image.form.layout.strides[1] == 1).collect()
 }
 
@@ -66,6 +66,27 @@ on_each_device! {
         }
         // On a GPU, the convolutions round to TF32.
         assert_within(&all, if device.is_cuda() { 5e-3 } else { 1e-5 })
+    }
+
+    fn so_do_those_of_sequences_and_of_volumes(device) {
+        let of_sequences = |all: &[Tensor]| {
+            let options = ConvOptions::default().padding(2).dilation(2);
+            let hidden = all[0].tanh()?.conv1d(&(&all[1] * 0.1)?, Some(&all[2]), options)?.gelu()?;
+            hidden.conv_transpose1d(&(&all[1] * 0.1)?, None, ConvOptions::default().stride(2), 1)?.tanh()
+        };
+        let of_volumes = |all: &[Tensor]| {
+            let convolve = |x: Tensor| x.conv3d(&(&all[1] * 0.1)?, Some(&all[2]), ConvOptions::default().padding(1));
+            convolve(convolve(all[0].tanh()?)?.interpolate(&[2, 5, 6], Interpolation::Linear, false)?)?.tanh()
+        };
+        let all = [
+            case("sequences", &[&[3, 8, 11], &[8, 8, 3], &[8]], DType::BF16, device, SMALL, of_sequences)?,
+            case("volumes", &[&[3, 8, 4, 6, 4], &[8, 8, 3, 3, 3], &[8]], DType::BF16, device, SMALL, of_volumes)?,
+        ];
+        for case in &all {
+            assert!(layouts(case).len() >= 12 && !layouts(case).contains(&false), "{}", case.name);
+            assert!(!case.fused.program.nodes.iter().any(|node| node.operators.contains(&"channels_last")), "{}", case.fused);
+        }
+        check(&all, &["convolution", "convolution_backward"])
     }
 
     fn groups_of_an_odd_width_become_one_dense_convolution(device) {
