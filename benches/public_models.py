@@ -78,7 +78,7 @@ PUBLIC_MODELS = {
     "t5-small": text("t5", "Seq2SeqLM", (32, 256), 32128),
     # Ten seconds at 16 kHz make 499 frames.
     "wav2vec2-base": Workload(speech, lambda: torch.randn(8, 160_000), 8 * 499, 32, True),
-    # The compiler was not tuned on these four, so they show what to expect of other models.
+    # These four were kept aside while the compiler was tuned.
     "densenet121": vision("densenet121", 64),
     "mixer-base": vision("mixer_b16_224", 64),
     "albert-base": text("albert", "MaskedLM", (32, 512), 30000, **BASE),
