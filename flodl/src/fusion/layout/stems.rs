@@ -75,6 +75,9 @@ impl Stem {
         let outputs = [4, 2].into_iter().find(fits).unwrap_or(1);
         let mut windows = (needed(outputs).next_multiple_of(RUN)..).step_by(RUN);
         let window = windows.find(|window| (window * strides[0]).is_multiple_of(WIDE_CHANNELS))?;
+        // The windows of a long filter overlap so much that they would dwarf the input and the output.
+        let per_pixel = outputs * (channels * strides[0] * strides[1] + output.sizes()[1]);
+        (window <= WIDE_CHANNELS || strides[0] * window <= 2 * per_pixel).then_some(())?;
         let [input, weight, output] = [input, weight, output].map(Clone::clone);
         Some(Self { dtype, input, weight, output, strides, paddings, outputs, window })
     }

@@ -129,6 +129,7 @@ on_each_device! {
             ([2, 1, 8, 13], [8, 1, 2, 5], 3, 2, 96),
             ([2, 3, 8, 16], [8, 3, 3, 3], 1, 1, 32),
             ([2, 5, 8, 16], [8, 5, 3, 3], 2, 1, 5),
+            ([2, 2, 3, 90], [8, 2, 1, 41], 1, 0, 2),
         ];
         let all = stems.map(|(input, weight, stride, padding, _)| {
             let options = ConvOptions::default().stride([stride; 2]).padding([padding; 2]);
