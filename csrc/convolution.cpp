@@ -16,7 +16,8 @@ namespace libtorch = at::compositeexplicitautograd;
 
 // The arguments are not checked yet. libtorch gets those that do not fit together as they are.
 bool is_at_risk(const Tensor& images, const Tensor& weight, Sizes dilation) {
-  if (!c10::isReducedFloatingType(weight.scalar_type()) || images.dim() != weight.dim()) {
+  if ((weight.dtype() != at::kBFloat16 && weight.dtype() != at::kHalf) ||
+      images.dim() != weight.dim()) {
     return false;
   }
   for (int64_t axis = 2; axis < weight.dim() && !dilation.empty(); ++axis) {

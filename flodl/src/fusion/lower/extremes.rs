@@ -3,7 +3,7 @@
 use super::reduce::{suits_two_sweeps, way};
 use super::{Rule, Signature};
 use crate::dtype::DType;
-use crate::fusion::loops::{Affine, Builder, Fold, Loop, Mask, axes_of};
+use crate::fusion::loops::{Affine, Builder, Fold, Function, Loop, Mask, axes_of};
 use crate::fusion::program::Program;
 
 /// The height and the width of a batch of images.
@@ -27,7 +27,7 @@ fn named_axis(call: &Signature<'_>) -> Option<Mask> {
     Some(1 << call.axis("dim", call.tensor("self")?.sizes().len())?)
 }
 
-/// The index is that of the first NaN, or else of the first element that equals the extreme.
+/// The index is that of the first element that equals the extreme. Of several NaNs it is the first, but in pooling the last.
 fn extreme(call: &Signature<'_>, fold: Fold, axes: Mask) -> Option<Vec<Loop>> {
     let (input, values, indices) = (call.tensor("self")?, call.result(0)?, call.result(1)?);
     let (sizes, length) = (input.sizes(), input.numel() / values.numel());
@@ -38,11 +38,14 @@ fn extreme(call: &Signature<'_>, fold: Fold, axes: Mask) -> Option<Vec<Loop>> {
     let x = builder.load(input)?;
     let most = x.reduce(fold, axes, way);
     let index = builder.index(0, &Affine::dense(sizes, axes_of(axes)).strides).to(DType::F32);
-    let first = index.if_else(x.eq(most) | !x.eq(x), length as f64).reduce(Fold::Min, axes, way);
+    let is_nan = !x.eq(x);
+    let rank =
+        if call.name == "adaptive_max_pool2d" { (-index).if_else(is_nan, index) } else { index };
+    let least = rank.if_else(x.eq(most) | is_nan, length as f64).reduce(Fold::Min, axes, way);
     let keeps_axes = values.sizes().len() == sizes.len();
     let places = (0..sizes.len()).filter(|axis| keeps_axes || axes >> axis & 1 == 0);
     builder.write(builder.access(values, places.clone())?, most);
-    builder.write(builder.access(indices, places)?, first);
+    builder.write(builder.access(indices, places)?, least.apply(Function::Abs));
     Some(vec![builder.finish()])
 }
 

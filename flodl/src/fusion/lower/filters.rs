@@ -74,9 +74,10 @@ impl Filter {
     fn average(call: &Signature<'_>, axis: usize, _: usize, _: [usize; 2]) -> Option<Self> {
         let length =
             call.for_axis("kernel_size", axis).filter(|_| call.is_unset("divisor_override"))?;
-        Some(Self::Average {
+        let stride = call.for_axis("stride", axis).unwrap_or(length);
+        (length.max(stride) < LONGEST_AXIS).then_some(Self::Average {
             length,
-            stride: call.for_axis("stride", axis).unwrap_or(length),
+            stride,
             padding: call.for_axis("padding", axis)?,
             counts_padding: call.flag("count_include_pad")?,
         })

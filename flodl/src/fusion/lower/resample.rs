@@ -37,15 +37,17 @@ fn resampled(call: &Signature<'_>, program: &mut Program) -> Option<Vec<Loop>> {
     let axes =
         Resampling::of(call, input.sizes().get(FIRST_AXIS..)?, &output.sizes()[FIRST_AXIS..])?;
     let windows = (FIRST_AXIS..).zip(axes).map(|(axis, own)| Windows::new(axis, own, is_backward));
-    let windows = windows.collect::<Option<Vec<_>>>()?;
+    let mut windows = windows.collect::<Option<Vec<_>>>()?;
     if windows.iter().map(|own| own.length).product::<usize>() <= MOST_LOADS {
         return Some(vec![unrolled(&windows, from, to)?]);
     }
     let (mut from, mut loops) = (from.clone(), Vec::new());
-    for own in &windows {
+    // Axes that shrink come first, so that what lies between two loops stays small.
+    windows.sort_by_key(|own| to.sizes()[own.axis] > from.sizes()[own.axis]);
+    for (at, own) in windows.iter().enumerate() {
         let mut sizes = from.sizes().to_vec();
         sizes[own.axis] = to.sizes()[own.axis];
-        let next = match own.axis + 1 < sizes.len() {
+        let next = match at + 1 < windows.len() {
             true => program.scratch_like(held_as(to.real_dtype()?), &sizes, &from),
             false => to.clone(),
         };

@@ -58,6 +58,7 @@ const CHOOSING: &[(&str, Function)] = functions! { |x, y|
     (x + (x.floor()? - x)?.detach()?)?.max(1).map(|(most, _)| most);
     x.floor()?.min_keepdim(-1)?.1.to_dtype(x.dtype());
     x.detach()?.log()?.max(1)?.1.to_dtype(x.dtype());
+    (x + x.zeros_like()?.masked_fill(&x.gt(2)?, f64::NAN)?)?.adaptive_max_pool2d(1);
     (x + (x.floor()? - x)?.detach()?)?.adaptive_max_pool2d(1);
 };
 
@@ -93,6 +94,12 @@ on_each_device! {
             let x = x[0].detach()?;
             x.masked_fill(&x.gt(2)?, f64::INFINITY)?.avg_pool2d(PoolOptions::new(3).stride(2).padding(1))
         })?;
+        check(&[pooled], &[])
+    }
+
+    fn one_axis_shrinks_before_another_grows(device) {
+        let pooled = case("pooling", &[&[1, 1, 1, 300]], DType::F32, device, H100, |x| x[0].adaptive_avg_pool2d([300, 1]))?;
+        assert!(pooled.fused.program.buffers.iter().all(|buffer| buffer.bytes <= 4 * 300), "{}", pooled.fused);
         check(&[pooled], &[])
     }
 
