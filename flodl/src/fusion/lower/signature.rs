@@ -146,11 +146,11 @@ impl Operand {
 }
 
 #[cfg(test)]
+#[cfg(debug_assertions)]
 mod tests {
     use super::*;
 
     #[test]
-    #[cfg(debug_assertions)]
     #[should_panic = "clamp has no argument `least`"]
     fn a_misspelt_name_does_not_read_as_unset() {
         let op = find_op("aten::clamp", Site::here("test")).unwrap();
