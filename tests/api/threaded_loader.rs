@@ -1,5 +1,6 @@
 //! The loader with worker threads.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
@@ -169,9 +170,31 @@ fn a_program_can_exit_in_the_middle_of_an_epoch() -> Result<()> {
 
 #[test]
 fn a_workers_operations_keep_to_its_thread() -> Result<()> {
+    if !child::is_child() {
+        child::passes(&mut child::again());
+        for variable in ["OMP_NUM_THREADS", "MKL_NUM_THREADS"] {
+            child::passes(child::again().env(variable, "2"));
+        }
+        return Ok(());
+    }
+    assert_a_worker_starts_no_thread()?;
+    flodl::backend::set_num_threads(3)?;
+    assert_a_worker_starts_no_thread()
+}
+
+fn assert_a_worker_starts_no_thread() -> Result<()> {
+    let threads = || -> Result<HashSet<_>> {
+        std::fs::read_dir("/proc/self/task")?.map(|task| Ok(task?.file_name())).collect()
+    };
+    let dataset = from_fn(1, move |_| {
+        let before = threads()?;
+        let x = Tensor::ones(&[512, 512], Default::default())?;
+        x.matmul(&x)?.exp()?;
+        Ok((flodl::backend::num_threads()?, threads()?.difference(&before).count()))
+    });
     let before = flodl::backend::num_threads()?;
-    let mut loader = Loader::new(from_fn(1, |_| flodl::backend::num_threads()), 1)?;
-    assert_eq!(loader.epoch().next().unwrap()?.item::<i64>()?, 1);
+    let (count, started) = Loader::new(dataset, 1)?.workers(1).epoch().next().unwrap()?;
+    assert_eq!((count.item::<i64>()?, started.item::<i64>()?), (1, 0));
     assert_eq!(flodl::backend::num_threads()?, before);
     Ok(())
 }
