@@ -1,5 +1,7 @@
 //! Memory, streams and events that another library has too.
 
+mod manual;
+
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -212,5 +214,17 @@ fn cudarcs_memory_and_events_are_used_in_order_and_given_back_only_after_that() 
     let misplaced =
         unsafe { Tensor::from_raw_parts(on_host.as_mut_ptr().cast(), &[1], &[1], test_opts(), ()) };
     assert_fails(misplaced, ErrorKind::Device, &["is on no GPU"]);
+    Ok(())
+}
+
+/// Rustdoc cannot compile it, since cudarc is no dependency of the library.
+#[test]
+fn the_manual_has_this_example_of_cudarc() {
+    assert!(include_str!("../../../docs/interop.md").contains(include_str!("manual.rs")));
+}
+
+#[cuda_test]
+fn the_manuals_example_fills_its_tensor() -> Result<()> {
+    assert_eq!(manual::filled_by_cudarc(LEN, 7).unwrap().to_vec::<u8>()?, vec![7; LEN]);
     Ok(())
 }
